@@ -1,0 +1,1 @@
+"""The IR, and reading, checking and printing XLA's HLO text."""

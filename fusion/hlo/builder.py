@@ -1,0 +1,69 @@
+"""Building a computation one instruction at a time."""
+
+from collections.abc import Iterable, Sequence
+
+from fusion.hlo.ir import Computation, Instruction, integer_list
+from fusion.hlo.names import Names
+from fusion.hlo.shape import Shape
+
+
+class Builder:
+    def __init__(self, taken: Iterable[str] = ()) -> None:
+        self.instructions: list[Instruction] = []
+        self.names = Names(taken)
+
+    def keep(self, instruction: Instruction) -> Instruction:
+        """Append an instruction under the name that it has."""
+        self.instructions.append(instruction)
+        return instruction
+
+    def add(self, opcode: str, shape: Shape, *operands: Instruction, name: str = "", **attributes: str) -> Instruction:
+        return self.keep(Instruction(self.names.fresh(name or opcode), shape, opcode, operands, attributes))
+
+    def parameter(self, number: int, shape: Shape, name: str = "") -> Instruction:
+        parameter = self.add("parameter", shape, name=name)
+        parameter.literal = str(number)
+        return parameter
+
+    def scalar(self, dtype: str, literal: str) -> Instruction:
+        constant = self.add("constant", Shape(dtype))
+        constant.literal = literal
+        return constant
+
+    def splat(self, dtype: str, literal: str, dims: tuple[int, ...]) -> Instruction:
+        return self.broadcast(self.scalar(dtype, literal), dims, ())
+
+    def broadcast(self, value: Instruction, dims: tuple[int, ...], kept: Sequence[int]) -> Instruction:
+        if value.shape.dims == dims:
+            return value
+        return self.add("broadcast", Shape(value.shape.dtype, dims), value, dimensions=integer_list(kept))
+
+    def reshape(self, value: Instruction, dims: tuple[int, ...]) -> Instruction:
+        if value.shape.dims == dims:
+            return value
+        return self.add("reshape", Shape(value.shape.dtype, dims), value)
+
+    def transpose(self, value: Instruction, order: Sequence[int]) -> Instruction:
+        shape = Shape(value.shape.dtype, tuple(value.shape.dims[axis] for axis in order))
+        return self.add("transpose", shape, value, dimensions=integer_list(order))
+
+    def convert(self, value: Instruction, dtype: str) -> Instruction:
+        if value.shape.dtype == dtype:
+            return value
+        return self.add("convert", value.shape.with_dtype(dtype), value)
+
+    def reduce(self, value: Instruction, init: Instruction, axes: Sequence[int], reducer: Computation) -> Instruction:
+        dims = tuple(size for axis, size in enumerate(value.shape.dims) if axis not in axes)
+        result = self.add("reduce", Shape(value.shape.dtype, dims), value, init, dimensions=integer_list(axes))
+        result.called = {"to_apply": (reducer,)}
+        return result
+
+    def tuple_of(self, elements: Sequence[Instruction]) -> Instruction:
+        return self.add("tuple", Shape.tuple_of(element.shape for element in elements), *elements)
+
+    def element(self, value: Instruction, index: int, name: str = "") -> Instruction:
+        return self.add("get-tuple-element", value.shape.elements[index], value, name=name, index=str(index))
+
+    def build(self, name: str, *results: Instruction) -> Computation:
+        root = results[0] if len(results) == 1 else self.tuple_of(results)
+        return Computation(name, self.instructions, root)

@@ -1,0 +1,186 @@
+"""Instructions, computations and modules. Passes build new ones and never change their input."""
+
+import re
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import TypeVar
+
+from fusion.hlo import opcodes
+from fusion.hlo.errors import Location
+from fusion.hlo.shape import Shape
+
+Node = TypeVar("Node", bound=Hashable)
+
+# Attributes that hold a list of computations, where the others hold one.
+CALLEE_LISTS = ("branch_computations", "called_computations")
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Instruction:
+    name: str
+    shape: Shape
+    opcode: str
+    operands: tuple["Instruction", ...] = ()
+    attributes: Mapping[str, str] = field(default_factory=dict)  # values as written
+    literal: str = ""  # a constant's value or a parameter's number, as written
+    called: Mapping[str, tuple["Computation", ...]] = field(default_factory=dict)  # by attribute
+    control_predecessors: tuple["Instruction", ...] = ()
+    location: Location | None = None  # in the HLO text
+    source: str | None = None  # in the user's program, as `model.py:12`
+    # A convert that float_normalization added to round a widened result.
+    implied_rounding: bool = False
+
+    def integers(self, attribute: str) -> tuple[int, ...]:
+        """An attribute such as `{1,2}` or `3`; empty if it is absent."""
+        return _integers(self.attributes.get(attribute, ""))
+
+    @property
+    def dimensions(self) -> tuple[int, ...]:
+        return self.integers("dimensions")
+
+    @property
+    def callees(self) -> list["Computation"]:
+        return [callee for group in self.called.values() for callee in group]
+
+    @property
+    def predecessors(self) -> tuple["Instruction", ...]:
+        return self.operands + self.control_predecessors
+
+    @property
+    def is_annotated(self) -> bool:
+        """Whether it carries an order or a placement, which merging or fusing it would lose."""
+        return (
+            bool(self.control_predecessors) or "sharding" in self.attributes or "frontend_attributes" in self.attributes
+        )
+
+    def rewired(self, new: Mapping["Instruction", "Instruction"]) -> "Instruction":
+        """A copy that reads the counterparts of this instruction's predecessors."""
+        return Instruction(
+            self.name,
+            self.shape,
+            self.opcode,
+            tuple([new[operand] for operand in self.operands]),
+            self.attributes,
+            self.literal,
+            self.called,
+            tuple([new[earlier] for earlier in self.control_predecessors]),
+            self.location,
+            self.source,
+            self.implied_rounding,
+        )
+
+    def __repr__(self) -> str:
+        return f"<{self.name} = {self.shape} {self.opcode}>"
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Computation:
+    name: str
+    instructions: list[Instruction]  # each after its predecessors
+    root: Instruction
+    attributes: Mapping[str, str] = field(default_factory=dict)
+
+    @property
+    def parameters(self) -> list[Instruction]:
+        found = [instruction for instruction in self.instructions if instruction.opcode == "parameter"]
+        return sorted(found, key=lambda parameter: int(parameter.literal))
+
+    @property
+    def results(self) -> tuple[Instruction, ...]:
+        return self.root.operands if self.root.opcode == "tuple" else (self.root,)
+
+    @property
+    def callees(self) -> list["Computation"]:
+        return [callee for i in self.instructions if i.called for callee in i.callees]
+
+    def users(self) -> dict[Instruction, list[Instruction]]:
+        users: dict[Instruction, list[Instruction]] = {instruction: [] for instruction in self.instructions}
+        for instruction in self.instructions:
+            for operand in dict.fromkeys(instruction.operands):
+                users[operand].append(instruction)
+        return users
+
+    def without_dead_code(self) -> "Computation":
+        live = {self.root}
+        for instruction in reversed(self.instructions):
+            if instruction in live or instruction.opcode not in opcodes.PURE:
+                live.add(instruction)
+                live.update(instruction.predecessors)
+        return replace(self, instructions=[i for i in self.instructions if i in live])
+
+    def __repr__(self) -> str:
+        return f"<computation {self.name}>"
+
+
+@dataclass(eq=False, slots=True, repr=False)
+class Module:
+    """An HLO module; `str(module)` is its text."""
+
+    name: str
+    computations: list[Computation]  # each after its callees
+    entry: Computation
+    attributes: Mapping[str, str] = field(default_factory=dict)
+    stack_frame_tables: str = ""  # as written
+
+    @staticmethod
+    def of(entry: Computation) -> "Module":
+        return Module(entry.name, reachable_computations(entry), entry)
+
+    def map_computations(self, rewrite: Callable[[Computation], Computation]) -> "Module":
+        """Rewrite each reachable computation, callees first, and drop what is no longer reached."""
+        rewritten: dict[Computation, Computation] = {}
+        for computation in reachable_computations(self.entry):
+            rewritten[computation] = rewrite(_calling(computation, rewritten))
+        entry = rewritten[self.entry]
+        return replace(self, computations=reachable_computations(entry), entry=entry)
+
+    def __str__(self) -> str:
+        from fusion.hlo.printer import print_module  # the printer imports this module
+
+        return print_module(self)
+
+
+def post_order(roots: Iterable[Node], predecessors: Callable[[Node], Iterable[Node]]) -> Iterator[Node]:
+    """Each node that `roots` reach, once, after its predecessors. Depth costs no Python stack."""
+    seen: set[Node] = set()
+    for root in roots:
+        if root in seen:
+            continue
+        seen.add(root)
+        stack = [(root, iter(predecessors(root)))]
+        while stack:
+            node, pending = stack[-1]
+            for earlier in pending:
+                if earlier not in seen:
+                    seen.add(earlier)
+                    stack.append((earlier, iter(predecessors(earlier))))
+                    break
+            else:
+                stack.pop()
+                yield node
+
+
+def reachable_computations(entry: Computation) -> list[Computation]:
+    return list(post_order([entry], lambda computation: computation.callees))
+
+
+def integer_list(values: Sequence[int]) -> str:
+    """The inverse of `Instruction.integers`."""
+    return "{" + ",".join(map(str, values)) + "}"
+
+
+@cache
+def _integers(text: str) -> tuple[int, ...]:
+    return tuple(int(number) for number in re.findall(r"/\*.*?\*/|(-?\d+)", text) if number)
+
+
+def _calling(computation: Computation, callees: Mapping[Computation, Computation]) -> Computation:
+    if all(callees[callee] is callee for callee in computation.callees):
+        return computation
+    new: dict[Instruction, Instruction] = {}
+    for instruction in computation.instructions:
+        new[instruction] = copy = instruction.rewired(new)
+        if copy.called:
+            copy.called = {key: tuple(callees[c] for c in group) for key, group in copy.called.items()}
+    return replace(computation, instructions=list(new.values()), root=new[computation.root])

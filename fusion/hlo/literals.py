@@ -1,0 +1,62 @@
+"""The values of constants."""
+
+import math
+import re
+from functools import lru_cache
+
+from fusion.hlo import dtypes, opcodes
+from fusion.hlo.ir import Instruction
+
+Scalar = bool | int | float
+
+_ELEMENT = re.compile(r"/\*.*?\*/|([^\s,{}]+)", re.DOTALL)
+
+
+def uniform_value(instruction: Instruction) -> Scalar | None:
+    """The value of a constant whose elements are all written alike, else None."""
+    if instruction.opcode != "constant":
+        return None
+    return _uniform_value(instruction.literal, instruction.shape.dtype)
+
+
+def splat_value(instruction: Instruction) -> Scalar | None:
+    """Like `uniform_value`, and also through views and exact converts."""
+    while instruction.opcode in opcodes.VIEWS or instruction.opcode == "convert":
+        source, target = instruction.operands[0].shape.dtype, instruction.shape.dtype
+        if source != target and not (instruction.opcode == "convert" and dtypes.widens_exactly(source, target)):
+            return None
+        instruction = instruction.operands[0]
+    return uniform_value(instruction)
+
+
+def is_elided(instruction: Instruction) -> bool:
+    """Whether XLA printed the constant as `{...}`, without its data."""
+    return instruction.opcode == "constant" and "..." in instruction.literal
+
+
+def format_scalar(value: Scalar) -> str:
+    return str(value).lower()
+
+
+def parse_scalar(text: str, dtype: str) -> Scalar | None:
+    """The number as written: a float is not yet rounded to `dtype`. None if it is no such number."""
+    try:
+        if dtype == "pred":
+            return {"true": True, "false": False}[text] if text.isalpha() else bool(int(text))
+        if dtype in dtypes.INTEGERS:
+            least, greatest = dtypes.integer_range(dtype)
+            return int(text) if least <= int(text) <= greatest else None
+        if dtype in dtypes.FLOATS:
+            return math.nan if re.fullmatch(r"-?nan\(0x\w+\)", text) else float(text)
+    except (KeyError, ValueError):
+        pass
+    return None
+
+
+@lru_cache(maxsize=1024)
+def _uniform_value(literal: str, dtype: str) -> Scalar | None:
+    elements = (match[1] for match in _ELEMENT.finditer(literal) if match[1])
+    first = next(elements, None)
+    if first is None or any(element != first for element in elements):
+        return None
+    return parse_scalar(first, dtype)

@@ -1,0 +1,260 @@
+"""HLO text to the IR."""
+
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+from fusion.hlo.errors import FusionError
+from fusion.hlo.inference import ShapeError, agree, infer_shape
+from fusion.hlo.ir import CALLEE_LISTS, Computation, Instruction, Module
+from fusion.hlo.names import Names
+from fusion.hlo.scanner import Scanner
+from fusion.hlo.shape import Shape
+from fusion.hlo.shape_parser import MAX_NESTING, SHAPE_START, ShapeParser
+from fusion.hlo.source_map import SourceMap
+from fusion.hlo.verifier import located, verify_module
+
+_IDENTIFIER = r"[A-Za-z_][\w.\-]*+"
+_NAME = re.compile(rf"%?({_IDENTIFIER})", re.ASCII)
+_OPERAND = re.compile(rf"%?({_IDENTIFIER})((?:#\d{{1,9}})*)", re.ASCII)
+_DEFINITION = re.compile(rf"(ROOT\s+)?%?({_IDENTIFIER})\s*=", re.ASCII)
+_OPCODE = re.compile(r"([a-z][a-z0-9\-]*+)\s*(?=\()")
+_ATTRIBUTE = re.compile(rf"({_IDENTIFIER})\s*=", re.ASCII)
+_MODULE = re.compile(r"HloModule\b")
+_ENTRY = re.compile(r"ENTRY\b")
+_NUMBER = re.compile(r"\d{1,9}", re.ASCII)
+
+_CALLEE_ATTRIBUTES = frozenset(
+    {"body", "calls", "condition", "false_computation", "scatter", "select", "to_apply", "true_computation"}
+)
+_UNKNOWN = Shape("opaque")
+
+Item = TypeVar("Item")
+
+
+def parse(text: str) -> Module:
+    """Read HLO text. A fault raises HloError."""
+    return _parse(text, "<string>")
+
+
+def load(path: str | os.PathLike[str]) -> Module:
+    """Read a file of HLO text. A fault in it raises HloError."""
+    try:
+        text = Path(path).read_text(encoding="utf-8-sig", errors="replace")
+    except OSError as error:
+        raise FusionError(f"{path}: {error.strerror}") from None
+    return _parse(text, str(path))
+
+
+def _parse(text: str, file: str) -> Module:
+    module = _Parser(text.removeprefix("\ufeff"), file).module()
+    verify_module(module, file)
+    return module
+
+
+@dataclass
+class _Body:
+    """The computation being read."""
+
+    instructions: list[Instruction] = field(default_factory=list)
+    by_name: dict[str, Instruction] = field(default_factory=dict)
+    unnamed: list[Instruction] = field(default_factory=list)
+    elements: dict[tuple[Instruction, str], Instruction] = field(default_factory=dict)
+
+
+class _Parser:
+    def __init__(self, text: str, file: str) -> None:
+        self._scanner = Scanner(text, file)
+        self._shapes = ShapeParser(self._scanner)
+        self._computations: dict[str, Computation] = {}
+        self._in_order: list[Computation] = []
+        self._body = _Body()
+        self._nesting = 0
+
+    def module(self) -> Module:
+        scanner = self._scanner
+        if scanner.at_end:
+            raise scanner.error("there is no HLO here: the file is empty", 0)
+        if "\0" in scanner.text[:256]:
+            raise scanner.error("this is not UTF-8 text: it may be UTF-16, a proto or compressed", 0)
+        name, attributes = "", {}
+        if scanner.match(_MODULE):
+            name = scanner.require(_NAME, "the module's name")[1]
+            scanner.take(":")
+            attributes = self._plain_attributes()
+        self._sources = SourceMap(scanner)
+        entry = None
+        while True:
+            start = scanner.position
+            is_entry = scanner.match(_ENTRY)
+            computation = self._computation()
+            if is_entry and entry:
+                raise scanner.error("a module has only one ENTRY", start)
+            entry = computation if is_entry else entry
+            if scanner.at_end:
+                break
+        entry = entry or computation
+        return Module(name or f"module_{entry.name}", self._in_order, entry, attributes, self._sources.text)
+
+    def _computation(self) -> Computation:
+        scanner, start = self._scanner, self._scanner.position
+        name = scanner.require(_NAME, "a computation")[1]
+        if name in self._computations:
+            raise scanner.error(f"the computation '{name}' is already defined", start)
+        if scanner.sees("("):  # the signature repeats what the parameters and the root say
+            scanner.group()
+            scanner.expect("->", "after the parameters")
+            self._shapes.parse()
+        if not self._computations and not scanner.sees("{") and not _MODULE.search(scanner.text):
+            raise scanner.error("this is not HLO text, which starts with 'HloModule'", start)
+        computation = self._computations[name] = self._braced_computation(name)
+        computation.attributes = self._plain_attributes()
+        return computation
+
+    def _braced_computation(self, name: str) -> Computation:
+        scanner, start = self._scanner, self._scanner.position
+        scanner.expect("{", "to open the computation")
+        outer, self._body = self._body, _Body()
+        root = None
+        while not scanner.take("}"):
+            definition = scanner.require(_DEFINITION, "an instruction (name = shape opcode(...)) or '}'")
+            if definition[2] in self._body.by_name:
+                raise scanner.error(f"'{definition[2]}' is already defined", definition.start(2))
+            if definition[1] and root:
+                raise scanner.error("a computation has only one ROOT", definition.start())
+            instruction = self._instruction(definition[2], definition.start())
+            self._body.by_name[instruction.name] = instruction
+            root = instruction if definition[1] else root
+        if not self._body.instructions:
+            raise scanner.error(f"the computation '{name}' has no instructions", start)
+        names = Names(self._body.by_name)
+        for instruction in self._body.unnamed:
+            instruction.name = names.fresh(instruction.name)
+        computation = Computation(name, self._body.instructions, root or self._body.instructions[-1])
+        self._in_order.append(computation)
+        self._body = outer
+        return computation
+
+    def _instruction(self, name: str, start: int, shape: Shape | None = None) -> Instruction:
+        scanner = self._scanner
+        self._nesting += 1
+        if self._nesting > MAX_NESTING:
+            raise scanner.error(f"instructions nest more than {MAX_NESTING} deep")
+        if shape is None and scanner.peek(SHAPE_START):
+            shape = self._shapes.parse()
+        opcode = scanner.require(_OPCODE, "an opcode and its operands" if shape else "a shape")[1]
+        instruction = Instruction(name or f"{opcode}.anon", shape or _UNKNOWN, opcode)
+        instruction.location = scanner.location(start)
+        if opcode == "constant":
+            instruction.literal = scanner.group().strip()
+        elif opcode == "parameter":
+            scanner.take("(")
+            instruction.literal = scanner.require(_NUMBER, "the parameter's number")[0]
+            scanner.expect(")", "after the parameter's number")
+        else:
+            instruction.operands = self._operands()
+        if name:  # inside an operand list, a comma starts the next operand
+            self._instruction_attributes(instruction)
+        if shape is None:
+            self._infer_shape(instruction)
+        self._body.instructions.append(instruction)
+        self._nesting -= 1
+        return instruction
+
+    def _infer_shape(self, instruction: Instruction) -> None:
+        try:
+            if (shape := infer_shape(instruction)) is None:
+                raise ShapeError("write its shape before the opcode")
+        except ShapeError as error:
+            raise located(error, instruction, self._scanner.file) from None
+        instruction.shape = shape
+
+    def _operands(self) -> tuple[Instruction, ...]:
+        scanner = self._scanner
+        scanner.take("(")
+        operands: list[Instruction] = []
+        while not scanner.take(")"):
+            if operands and not scanner.take(","):
+                raise scanner.expected("',' or ')' after an operand")
+            start = scanner.position
+            shape = self._shapes.parse() if scanner.peek(SHAPE_START) else None
+            if scanner.peek(_OPCODE):
+                operand = self._instruction("", start, shape)
+                self._body.unnamed.append(operand)
+            else:
+                operand = self._named_operand()
+            if shape and not agree(shape, operand.shape):
+                raise scanner.error(f"'{operand.name}' is {operand.shape}, not {shape}", start)
+            operands.append(operand)
+        return tuple(operands)
+
+    def _named_operand(self) -> Instruction:
+        match = self._scanner.require(_OPERAND, "an operand")
+        if (operand := self._body.by_name.get(match[1])) is None:
+            raise self._undefined("operand", match, r"\s*=", "a cycle, or instructions out of order")
+        for index in match[2].split("#")[1:]:  # `t#0` is short for a get-tuple-element
+            if (operand, index) not in self._body.elements:
+                element = Instruction(f"{operand.name}_{index}", _UNKNOWN, "get-tuple-element", (operand,))
+                element.attributes, element.location = {"index": index}, self._scanner.location(match.start())
+                self._infer_shape(element)
+                self._body.elements[operand, index] = element
+                self._body.instructions.append(element)
+                self._body.unnamed.append(element)
+            operand = self._body.elements[operand, index]
+        return operand
+
+    def _callee(self) -> Computation:
+        if self._scanner.sees("{"):
+            return self._braced_computation("_")
+        match = self._scanner.require(_NAME, "the name of a computation")
+        if match[1] not in self._computations:
+            raise self._undefined("computation", match, r"\s*[({]", "recursion, or computations out of order")
+        return self._computations[match[1]]
+
+    def _undefined(self, kind: str, use: re.Match[str], definition_tail: str, hint: str) -> FusionError:
+        definition = rf"^[ \t]*(?:ROOT\s+|ENTRY\s+)?%?{re.escape(use[1])}{definition_tail}"
+        if re.search(definition, self._scanner.text, re.MULTILINE):
+            cause = f"the {kind} '{use[1]}' is used before it is defined here ({hint})"
+        else:
+            cause = f"unknown {kind} '{use[1]}'"
+        return self._scanner.error(cause, use.start())
+
+    def _attribute_name(self) -> str | None:
+        if not self._scanner.take(","):
+            return None
+        return self._scanner.require(_ATTRIBUTE, "an attribute (name=value)")[1]
+
+    def _plain_attributes(self) -> dict[str, str]:
+        attributes = {}
+        while name := self._attribute_name():
+            attributes[name] = self._scanner.attribute_value()
+        return attributes
+
+    def _instruction_attributes(self, instruction: Instruction) -> None:
+        attributes, called = {}, {}
+        while name := self._attribute_name():
+            if name in CALLEE_LISTS:
+                called[name] = self._list_of(self._callee)
+            elif name in _CALLEE_ATTRIBUTES:
+                called[name] = (self._callee(),)
+            elif name == "literal" and not self._scanner.sees("("):
+                attributes[name] = f"{self._shapes.parse()} {self._scanner.attribute_value()}"
+            elif name == "control-predecessors":
+                instruction.control_predecessors = self._list_of(self._named_operand)
+            else:
+                attributes[name] = self._scanner.attribute_value()
+        instruction.attributes, instruction.called = attributes, called
+        if "metadata" in attributes:
+            instruction.source = self._sources.source(attributes["metadata"])
+
+    def _list_of(self, item: Callable[[], Item]) -> tuple[Item, ...]:
+        self._scanner.expect("{", "to open the list")
+        items: list[Item] = []
+        while not self._scanner.take("}"):
+            if items:
+                self._scanner.expect(",", "between the names")
+            items.append(item())
+        return tuple(items)

@@ -1,0 +1,44 @@
+"""The IR to HLO text."""
+
+from collections.abc import Mapping
+
+from fusion.hlo.ir import CALLEE_LISTS, Computation, Instruction, Module
+from fusion.hlo.names import Names
+
+_TRAILING_ATTRIBUTES = ("metadata", "backend_config")
+
+
+def print_module(module: Module) -> str:
+    # Passes name the computations that they add without a view of the whole module.
+    taken = Names([module.entry.name])
+    names = {c: c.name if c is module.entry else taken.fresh(c.name) for c in module.computations}
+    sections = [f"HloModule {module.name}{_attributes(module.attributes)}\n"]
+    if module.stack_frame_tables:
+        sections.append(module.stack_frame_tables)
+    for computation in module.computations:
+        lines = [f"{'ENTRY ' if computation is module.entry else ''}%{names[computation]} {{"]
+        for instruction in computation.instructions:
+            lines.append(f"  {'ROOT ' if instruction is computation.root else ''}{_line(instruction, names)}")
+        lines.append(f"}}{_attributes(computation.attributes)}\n")
+        sections.append("\n".join(lines))
+    return "\n".join(sections)
+
+
+def _line(instruction: Instruction, names: Mapping[Computation, str]) -> str:
+    attributes = {key: value for key, value in instruction.attributes.items() if key not in _TRAILING_ATTRIBUTES}
+    for key, callees in instruction.called.items():
+        listed = ", ".join(f"%{names[callee]}" for callee in callees)
+        attributes[key] = f"{{{listed}}}" if key in CALLEE_LISTS else listed
+    if instruction.control_predecessors:
+        attributes["control-predecessors"] = f"{{{_references(instruction.control_predecessors)}}}"
+    arguments = instruction.literal or _references(instruction.operands)
+    tail = _attributes({**attributes, **instruction.attributes})
+    return f"%{instruction.name} = {instruction.shape} {instruction.opcode}({arguments}){tail}"
+
+
+def _references(instructions: tuple[Instruction, ...]) -> str:
+    return ", ".join(f"%{instruction.name}" for instruction in instructions)
+
+
+def _attributes(attributes: Mapping[str, str]) -> str:
+    return "".join(f", {key}={value}" for key, value in attributes.items())

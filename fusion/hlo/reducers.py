@@ -1,0 +1,43 @@
+"""Reducers that are one associative, commutative operation with a neutral value."""
+
+import math
+
+from fusion.hlo import dtypes
+from fusion.hlo.builder import Builder
+from fusion.hlo.ir import Computation, Instruction
+from fusion.hlo.literals import Scalar, splat_value
+from fusion.hlo.shape import Shape
+
+COMBINERS = ("add", "multiply", "maximum", "minimum", "and", "or", "xor")
+
+
+def combiner(instruction: Instruction) -> str | None:
+    """The opcode that a one-array `reduce` or `scatter` applies, if that is all its reducer does."""
+    if not instruction.shape.is_array or len(instruction.callees) != 1:
+        return None
+    reducer = instruction.callees[0]
+    root = reducer.root
+    if root.opcode in COMBINERS and set(root.operands) == set(reducer.parameters):
+        return root.opcode
+    return None
+
+
+def neutral_value(opcode: str, dtype: str) -> Scalar:
+    if dtype == "pred":
+        return opcode in ("multiply", "minimum", "and")
+    if dtype in dtypes.INTEGERS:
+        least, greatest = dtypes.integer_range(dtype)
+        all_ones = -1 if dtype in dtypes.SIGNED else greatest
+        return {"multiply": 1, "maximum": least, "minimum": greatest, "and": all_ones}.get(opcode, 0)
+    return {"multiply": 1.0, "maximum": -math.inf, "minimum": math.inf}.get(opcode, 0.0)
+
+
+def starts_neutral(reduce: Instruction) -> bool:
+    opcode = combiner(reduce)
+    return opcode is not None and splat_value(reduce.operands[1]) == neutral_value(opcode, reduce.shape.dtype)
+
+
+def make_reducer(opcode: str, dtype: str) -> Computation:
+    builder, scalar = Builder(), Shape(dtype)
+    lhs, rhs = builder.parameter(0, scalar, "lhs"), builder.parameter(1, scalar, "rhs")
+    return builder.build(f"{opcode}_{dtype}", builder.add(opcode, scalar, lhs, rhs))

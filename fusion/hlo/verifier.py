@@ -1,0 +1,115 @@
+"""Checks everything about a module that later stages rely on."""
+
+from collections.abc import Callable
+
+from fusion.hlo import dtypes, literals
+from fusion.hlo.errors import HloError, Location
+from fusion.hlo.inference import ShapeError, agree, check_axes, infer_shape, same_dims
+from fusion.hlo.ir import Computation, Instruction, Module
+
+
+def verify_module(module: Module, file: str = "<module>") -> None:
+    """Raise HloError at the first fault."""
+    for computation in module.computations:
+        defined: set[Instruction] = set()
+        names: set[str] = set()
+        for instruction in computation.instructions:
+            try:
+                if instruction.name in names:
+                    raise ShapeError("this name is already defined")
+                if not defined.issuperset(instruction.predecessors):
+                    raise ShapeError("reads a value that is not defined before it")
+                check_instruction(instruction)
+            except ShapeError as error:
+                raise located(error, instruction, file) from None
+            defined.add(instruction)
+            names.add(instruction.name)
+        _check_parameter_numbers(computation, file)
+
+
+def located(error: ShapeError, instruction: Instruction, file: str) -> HloError:
+    at = instruction.location or Location(1, 1)
+    return HloError(file, at.line, at.column, f"{instruction.opcode} '{instruction.name}': {error}")
+
+
+def check_instruction(instruction: Instruction) -> None:
+    implied, written = infer_shape(instruction), instruction.shape
+    if implied is not None and not agree(implied, written):
+        raise ShapeError(f"is written as {written.without_layout()} but gives {implied.without_layout()}")
+    if instruction.opcode in _CHECKS:
+        _CHECKS[instruction.opcode](instruction)
+
+
+def _check_parameter_numbers(computation: Computation, file: str) -> None:
+    for expected, parameter in enumerate(computation.parameters):
+        if int(parameter.literal) != expected:
+            error = ShapeError(f"has number {parameter.literal} where {expected} is due")
+            raise located(error, parameter, file)
+
+
+def _mismatch(instruction: Instruction) -> ShapeError:
+    operand, result = instruction.operands[0].shape.without_layout(), instruction.shape.without_layout()
+    return ShapeError(f"cannot turn {operand} into {result}")
+
+
+def _check_broadcast(instruction: Instruction) -> None:
+    operand, result, axes = instruction.operands[0].shape, instruction.shape, instruction.dimensions
+    check_axes(axes, result)
+    if not operand.is_array or operand.dtype != result.dtype or len(axes) != operand.rank:
+        raise _mismatch(instruction)
+    sizes_agree = all(size in (1, result.dims[axis]) for size, axis in zip(operand.dims, axes, strict=True))
+    if not sizes_agree and not (operand.dynamic_dims or result.dynamic_dims):
+        raise _mismatch(instruction)
+
+
+def _check_reshape(instruction: Instruction) -> None:
+    operand, result = instruction.operands[0].shape, instruction.shape
+    sizes_agree = operand.size == result.size or operand.dynamic_dims or result.dynamic_dims
+    if not operand.is_array or operand.dtype != result.dtype or not sizes_agree:
+        raise _mismatch(instruction)
+
+
+def _check_convert(instruction: Instruction) -> None:
+    if not instruction.shape.is_array or not same_dims(instruction.operands[0].shape, instruction.shape):
+        raise _mismatch(instruction)
+
+
+def _check_bitcast_convert(instruction: Instruction) -> None:
+    if dtypes.bits(instruction.operands[0].shape.dtype) == dtypes.bits(instruction.shape.dtype):
+        _check_convert(instruction)
+
+
+def _check_compare(instruction: Instruction) -> None:
+    if instruction.attributes.get("direction") not in ("EQ", "NE", "LT", "LE", "GT", "GE"):
+        raise ShapeError("direction= must be EQ, NE, LT, LE, GT or GE")
+
+
+def _check_iota(instruction: Instruction) -> None:
+    if len(instruction.integers("iota_dimension")) != 1:
+        raise ShapeError("needs iota_dimension=")
+    check_axes(instruction.integers("iota_dimension"), instruction.shape)
+
+
+def _check_reduce_precision(instruction: Instruction) -> None:
+    for attribute, least in (("exponent_bits", 1), ("mantissa_bits", 0)):
+        if len(found := instruction.integers(attribute)) != 1 or found[0] < least:
+            raise ShapeError(f"needs {attribute}= of at least {least}")
+
+
+def _check_constant(instruction: Instruction) -> None:
+    shape = instruction.shape
+    is_number = shape.dtype in dtypes.FLOATS or shape.dtype in dtypes.INTEGERS or shape.dtype == "pred"
+    if is_number and not shape.dims and literals.uniform_value(instruction) is None:
+        raise ShapeError(f"{instruction.literal[:24]!r} is not a value of type {shape.dtype}")
+
+
+_CHECKS: dict[str, Callable[[Instruction], None]] = {
+    "bitcast-convert": _check_bitcast_convert,
+    "broadcast": _check_broadcast,
+    "compare": _check_compare,
+    "constant": _check_constant,
+    "convert": _check_convert,
+    "iota": _check_iota,
+    "reduce-precision": _check_reduce_precision,
+    "reshape": _check_reshape,
+}
