@@ -1,0 +1,1 @@
+"""GPUs, and what Triton computes correctly on each."""

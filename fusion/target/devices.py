@@ -1,0 +1,105 @@
+"""The GPUs that fusion compiles for, and their limits."""
+
+import re
+from dataclasses import dataclass, replace
+from functools import cache
+
+from fusion.hlo.errors import FusionError
+
+_NEWEST_TESTED_TRITON = (3, 9)
+
+
+@dataclass(frozen=True, slots=True)
+class Device:
+    """A GPU architecture, with the Triton that compiles for it. `get_device` makes one."""
+
+    name: str
+    triton_version: tuple[int, int] = _NEWEST_TESTED_TRITON
+    fast_math: bool = False
+
+    def __str__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True, slots=True)
+class Architecture:
+    products: tuple[str, ...]
+    processors: int  # SMs or CUs of the first product; it only steers how finely work is split
+    warp_size: int = 32
+
+
+ARCHITECTURES = {
+    "sm_70": Architecture(("v100",), 80),
+    "sm_75": Architecture(("t4", "rtx2080", "rtx2080ti"), 40),
+    "sm_80": Architecture(("a100", "a30", "a800"), 108),
+    "sm_86": Architecture(("a10", "a10g", "a40", "a6000", "rtxa6000", "rtx3080", "rtx3090"), 72),
+    "sm_89": Architecture(("l40s", "l40", "l4", "rtx4080", "rtx4090", "rtx6000ada"), 142),
+    "sm_90": Architecture(("h100", "h200", "h800", "gh200"), 132),
+    "sm_100": Architecture(("b200", "b100", "gb200"), 148),
+    "sm_120": Architecture(("rtx5090", "rtx5080", "rtxpro6000"), 170),
+    "gfx90a": Architecture(("mi210", "mi250", "mi250x"), 104, warp_size=64),
+    "gfx942": Architecture(("mi300x", "mi300", "mi300a", "mi325x"), 304, warp_size=64),
+    "gfx950": Architecture(("mi355x", "mi350x", "mi350"), 256, warp_size=64),
+    "gfx1100": Architecture(("rx7900xtx", "rx7900xt", "w7900"), 96),
+    "gfx1201": Architecture(("rx9070xt", "rx9070", "r9700"), 64),
+    "gfx1250": Architecture(("mi450", "mi455x"), 256),
+}
+REFUSED = {"sm_70": "current Triton has dropped sm_70; sm_75 is the oldest NVIDIA GPU that fusion supports"}
+SUPPORTED = tuple(name for name in ARCHITECTURES if name not in REFUSED)
+
+MAX_THREADS_PER_PROGRAM = 1024
+REGISTERS_PER_PROGRAM = 65536
+MAX_REGISTERS_PER_THREAD = 255
+
+
+def get_device(name: str = "sm_90", triton_version: str | None = None, fast_math: bool = False) -> Device:
+    """The device for an architecture (`sm_90`, `gfx942`) or a product (`h100`, `mi300x`).
+
+    `triton_version` defaults to the installed one. `fast_math` allows approximate tanh.
+    """
+    key = _squeezed(name)
+    for architecture, known in ARCHITECTURES.items():
+        if key in (_squeezed(architecture), _squeezed(architecture) + "a", *known.products):
+            version = installed_triton() if triton_version is None else _parse_version(triton_version)
+            return Device(architecture, version, fast_math)
+    listed = ", ".join(f"{name} ({ARCHITECTURES[name].products[0]})" for name in SUPPORTED)
+    raise FusionError(f"unknown device {name!r}; the known ones are {listed}")
+
+
+def as_device(device: Device | str, fast_math: bool = False) -> Device:
+    if isinstance(device, Device):
+        return replace(device, fast_math=device.fast_math or fast_math)
+    return get_device(device, fast_math=fast_math)
+
+
+def is_nvidia(device: Device) -> bool:
+    return device.name.startswith("sm_")
+
+
+def compute_capability(device: Device) -> int:
+    """90 for sm_90; 0 for a GPU that is not NVIDIA's."""
+    return int(device.name[3:]) if is_nvidia(device) else 0
+
+
+def architecture(device: Device) -> Architecture:
+    return ARCHITECTURES[device.name]
+
+
+@cache
+def installed_triton() -> tuple[int, int]:
+    from importlib import metadata  # slow to import
+
+    try:
+        return _parse_version(metadata.version("triton"))
+    except metadata.PackageNotFoundError:  # `explain` works where Triton does not
+        return _NEWEST_TESTED_TRITON
+
+
+def _parse_version(text: str) -> tuple[int, int]:
+    if not (match := re.match(r"(\d+)\.(\d+)", str(text))):
+        raise FusionError(f"{text!r} is not a Triton version, such as 3.6 or 3.9.0")
+    return int(match[1]), int(match[2])
+
+
+def _squeezed(name: str) -> str:
+    return re.sub(r"[\s_\-]", "", name.lower())
