@@ -1,0 +1,1 @@
+"""Finding diamonds and growing them into regions."""

@@ -1,0 +1,147 @@
+"""Axis maps: where each element of a value lies in a region's iteration space.
+
+The space has two flat axes: `row` runs over all parallel axes and `column` over all reduced ones. Each
+dimension of a value is a list of digits of those two indices, so reshape, broadcast, transpose and layout
+only regroup digits.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from fusion.hlo.ir import Instruction
+from fusion.hlo.shape import Shape
+
+ROW, COLUMN = "row", "column"
+OPEN = "open"  # a broadcast added it, and no consumer has placed it yet
+
+
+class Digit(NamedTuple):
+    """The index `axis // stride % size`."""
+
+    axis: str
+    size: int
+    stride: int = 1
+
+
+Digits = tuple[Digit, ...]  # most significant first
+AxisMap = tuple[Digits, ...]  # one entry per dimension; a dimension of size 1 has no digits
+
+
+class Space(NamedTuple):
+    rows: int
+    columns: int
+
+    def length(self, axis: str) -> int:
+        return self.rows if axis == ROW else self.columns
+
+    def covers_rows(self, axis_map: AxisMap) -> bool:
+        return extent(axis_map, ROW) == self.rows
+
+    def is_full(self, axis_map: AxisMap) -> bool:
+        return self.covers_rows(axis_map) and extent(axis_map, COLUMN) == self.columns
+
+    def is_per_row(self, axis_map: AxisMap) -> bool:
+        return self.covers_rows(axis_map) and extent(axis_map, COLUMN) == 1
+
+
+def extent(axis_map: Iterable[Digits], axis: str) -> int:
+    return math.prod(digit.size for digits in axis_map for digit in digits if digit.axis == axis)
+
+
+def flatten(axis_map: Iterable[Digits]) -> Digits:
+    """The digits of the row-major index, with neighbours joined where they can be."""
+    joined: list[Digit] = []
+    for digits in axis_map:
+        for digit in digits:
+            outer = joined[-1] if joined else None
+            if outer and outer.axis == digit.axis and (digit.axis == OPEN or outer.stride == digit.stride * digit.size):
+                joined[-1] = Digit(digit.axis, outer.size * digit.size, digit.stride)
+            elif digit.size > 1:
+                joined.append(digit)
+    return tuple(joined)
+
+
+def split(digits: Digits, dims: Sequence[int]) -> AxisMap | None:
+    """Regroup a flat index into `dims`; None if a dimension's edge falls inside a digit that it does not divide."""
+    pending = [digit for digit in reversed(digits) if digit.size > 1]
+    axis_map = []
+    for remaining in dims:
+        taken = []
+        while remaining > 1:
+            if not pending:
+                return None
+            digit = pending.pop()
+            if remaining % digit.size:
+                if digit.size % remaining:
+                    return None
+                inner = digit.size // remaining
+                pending.append(digit._replace(size=inner))
+                digit = Digit(digit.axis, remaining, digit.stride * inner)
+            taken.append(digit)
+            remaining //= digit.size
+        axis_map.append(tuple(taken))
+    return None if pending else tuple(axis_map)
+
+
+def storage_digits(shape: Shape, axis_map: AxisMap) -> Digits:
+    """The digits of an element's offset in memory."""
+    return flatten(axis_map[axis] for axis in shape.major_to_minor)
+
+
+def reduced_map(kept: AxisMap, dims: Sequence[int], axes: Sequence[int], columns: int) -> AxisMap | None:
+    """The map of a row reduction's operand, whose reduced `axes` run over the columns."""
+    reduced = split((Digit(COLUMN, columns),), [size for axis, size in enumerate(dims) if axis in axes])
+    if reduced is None:
+        return None
+    kept_digits, reduced_digits = iter(kept), iter(reduced)
+    return tuple(next(reduced_digits if axis in axes else kept_digits) for axis in range(len(dims)))
+
+
+def before_view(view: Instruction, axis_map: AxisMap) -> AxisMap | None:
+    """The map of a view's operand, given the view's own."""
+    operand = view.operands[0].shape
+    if view.opcode == "broadcast":
+        return tuple(
+            axis_map[axis] if size > 1 else () for size, axis in zip(operand.dims, view.dimensions, strict=True)
+        )
+    if view.opcode == "transpose":
+        return tuple(axis_map[view.dimensions.index(axis)] for axis in range(operand.rank))
+    return _regroup(view.opcode, view.shape, axis_map, operand)
+
+
+def after_view(view: Instruction, axis_map: AxisMap) -> AxisMap | None:
+    """The map of a view, given its operand's. What a broadcast adds is left OPEN."""
+    if view.opcode == "broadcast":
+        kept = dict(zip(view.dimensions, axis_map, strict=True))
+        return tuple(kept.get(axis) or flatten([(Digit(OPEN, size),)]) for axis, size in enumerate(view.shape.dims))
+    if view.opcode == "transpose":
+        return tuple(axis_map[axis] for axis in view.dimensions)
+    return _regroup(view.opcode, view.operands[0].shape, axis_map, view.shape)
+
+
+def close(axis_map: AxisMap, columns: int) -> AxisMap | None:
+    """Lay the OPEN digits, in order, over the columns; None unless they make exactly one row."""
+    stride = extent(axis_map, OPEN)
+    if stride == 1:
+        return axis_map
+    if stride != columns or extent(axis_map, COLUMN) != 1:
+        return None
+    closed = []
+    for digits in axis_map:
+        placed = []
+        for digit in digits:
+            if digit.axis == OPEN:
+                stride //= digit.size
+                digit = Digit(COLUMN, digit.size, stride)
+            placed.append(digit)
+        closed.append(flatten([tuple(placed)]))
+    return tuple(closed)
+
+
+def _regroup(opcode: str, known: Shape, axis_map: AxisMap, other: Shape) -> AxisMap | None:
+    if opcode == "reshape":
+        return split(flatten(axis_map), other.dims)
+    order = other.major_to_minor
+    stored = split(storage_digits(known, axis_map), [other.dims[axis] for axis in order])
+    return None if stored is None else tuple(stored[order.index(axis)] for axis in range(other.rank))

@@ -1,0 +1,87 @@
+"""The dependences of a computation, with each finished region contracted to one node."""
+
+import heapq
+from collections.abc import Iterable
+from itertools import count
+
+from fusion.hlo.ir import Computation, Instruction
+from fusion.hlo.shape import Shape
+
+# A longer search is answered "may depend": that keeps matching linear, and keeps a backward pass
+# that lies thousands of instructions away out of a forward kernel.
+_SEARCH_LIMIT = 300
+
+
+class Dataflow:
+    def __init__(self, computation: Computation) -> None:
+        self.root, self.instructions = computation.root, computation.instructions
+        self.position = {instruction: index for index, instruction in enumerate(computation.instructions)}
+        self.claimed: set[Instruction] = set()  # results of finished regions
+        self.users: dict[Instruction, dict[Instruction, None]] = {i: {} for i in computation.instructions}
+        self.depth: dict[Instruction, int] = {}  # never falls along an edge
+        self._reads: dict[Instruction, tuple[Instruction, ...]] = {}
+        for instruction in computation.instructions:
+            self._connect(instruction, instruction.predecessors)
+
+    def is_live(self, instruction: Instruction) -> bool:
+        return instruction in self._reads
+
+    def contract(self, operands: Iterable[Instruction], results: Iterable[Instruction]) -> None:
+        """Make `results` depend on `operands` alone, through one node, and drop what that leaves unused."""
+        fusion = Instruction("fusion", Shape("tuple"), "fusion")
+        self.users[fusion] = {}
+        self._connect(fusion, tuple(operands))
+        released: list[Instruction] = []
+        for result in results:
+            self.claimed.add(result)
+            released += self._disconnect(result)
+            self._reads[result] = (fusion,)
+            self.users[fusion][result] = None
+        while released:
+            value = released.pop()
+            if not self.users[value] and self.is_live(value) and value is not self.root and value not in self.claimed:
+                released += self._disconnect(value)
+        raised = [fusion]
+        while raised:
+            for user in self.users[raised.pop()]:
+                if self.depth[user] < self.depth[fusion]:
+                    self.depth[user] = self.depth[fusion]
+                    raised.append(user)
+
+    def _connect(self, node: Instruction, reads: tuple[Instruction, ...]) -> None:
+        self._reads[node] = reads
+        self.depth[node] = 1 + max([self.depth[value] for value in reads], default=0)
+        for value in reads:
+            self.users[value][node] = None
+
+    def _disconnect(self, node: Instruction) -> tuple[Instruction, ...]:
+        reads = self._reads.pop(node)
+        for value in reads:
+            self.users[value].pop(node, None)
+        return reads
+
+
+class Downstream:
+    """What depends on a growing set of instructions, explored only as deep as the questions go."""
+
+    def __init__(self, graph: Dataflow) -> None:
+        self._graph = graph
+        self._reached: set[Instruction] = set()
+        self._frontier: list[tuple[int, int, Instruction]] = []
+        self._ties = count()
+
+    def add(self, source: Instruction) -> None:
+        for user in self._graph.users[source]:
+            if user not in self._reached:
+                self._reached.add(user)
+                heapq.heappush(self._frontier, (self._graph.depth[user], next(self._ties), user))
+
+    def may_contain(self, instruction: Instruction) -> bool:
+        depth = self._graph.depth[instruction]
+        for _ in range(_SEARCH_LIMIT):
+            if instruction in self._reached:
+                return True
+            if not self._frontier or self._frontier[0][0] > depth:
+                return False
+            self.add(heapq.heappop(self._frontier)[2])
+        return True

@@ -1,0 +1,165 @@
+"""Growing a region around one reduction, through consumers, siblings and producers."""
+
+import heapq
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from fusion.hlo import opcodes, reducers
+from fusion.hlo.ir import Instruction, post_order
+from fusion.match import axes
+from fusion.match.axes import COLUMN, ROW, AxisMap, Digit, Space
+from fusion.match.dataflow import Downstream
+from fusion.match.remarks import Code, Obstacle, axis_mismatch
+from fusion.match.roles import Roles, Use, elementwise_uses
+
+MOST_MEMBERS = 160  # bounds the time to compile a kernel
+
+
+@dataclass(frozen=True, slots=True)
+class Member:
+    """An instruction that the region owns: it is computed there once, and nowhere else."""
+
+    axis_map: AxisMap
+    uses: list[Use]  # its operands
+    sources: list[Use]  # the members and loaded values behind its operands
+
+
+class Growth:
+    def __init__(self, seed: Instruction, roles: Roles) -> None:
+        self._roles, self._graph = roles, roles.graph
+        operand = seed.operands[0].shape
+        self.space = Space(seed.shape.size, math.prod(operand.dims[axis] for axis in seed.dimensions))
+        self.members: dict[Instruction, Member] = {}
+        self.obstacles: dict[Instruction, Obstacle] = {}  # of the consumers that could not join
+        self._loads: dict[Instruction, set[AxisMap]] = {}
+        self._downstream = Downstream(self._graph)
+        self._consumers: list[tuple[int, AxisMap]] = []  # positions, earliest first
+        self._producers: list[int] = []  # negated positions, so the latest comes first
+        kept = axes.split((Digit(ROW, self.space.rows),), seed.shape.dims)
+        assert kept is not None
+        self._try_producer(seed, kept)
+        while len(self.members) < MOST_MEMBERS and (self._consumers or self._producers):
+            if self._consumers:
+                position, operand_map = heapq.heappop(self._consumers)
+                consumer = self._graph.instructions[position]
+                if consumer not in self.members and (obstacle := self._try_consumer(consumer, operand_map)):
+                    self.obstacles.setdefault(consumer, obstacle)
+            else:
+                producer = self._graph.instructions[-heapq.heappop(self._producers)]
+                if len(self._loads.get(producer, ())) == 1 and self._is_wanted(producer):
+                    self._try_producer(producer, *self._loads[producer])
+
+    def is_terminal(self, instruction: Instruction) -> bool:
+        """A reduction over the rows is complete only after the kernel, so nothing in the region can read it."""
+        return not self.space.covers_rows(self.members[instruction].axis_map)
+
+    def _is_wanted(self, producer: Instruction) -> bool:
+        if not self._roles.is_available(producer):
+            return False
+        return producer.opcode == "reduce" or self._roles.pays_to_absorb(producer)
+
+    def _try_producer(self, producer: Instruction, axis_map: AxisMap) -> None:
+        if producer.opcode == "reduce":
+            operand, init = producer.operands
+            if not self.space.is_per_row(axis_map):
+                return
+            operand_map = axes.reduced_map(axis_map, operand.shape.dims, producer.dimensions, self.space.columns)
+            if operand_map is not None:
+                self._join(producer, axis_map, [(operand, operand_map), (init, ())])
+        elif self.space.is_full(axis_map) or self.space.is_per_row(axis_map):
+            self._join(producer, axis_map, elementwise_uses(producer, axis_map))
+
+    def _try_consumer(self, consumer: Instruction, open_map: AxisMap) -> Obstacle | None:
+        if not self._roles.is_available(consumer):
+            return self._roles.obstacle(consumer) if consumer.opcode in opcodes.ELEMENTWISE else None
+        operand_map = axes.close(open_map, self.space.columns)
+        if operand_map is None or not (self.space.is_full(operand_map) or self.space.is_per_row(operand_map)):
+            return axis_mismatch(consumer)
+        if consumer.opcode != "reduce":
+            return self._join(consumer, operand_map, elementwise_uses(consumer, operand_map))
+        operand, init = consumer.operands
+        kept = tuple(digits for axis, digits in enumerate(operand_map) if axis not in consumer.dimensions)
+        over_rows = axes.extent(kept, ROW) == 1 and axes.extent(kept, COLUMN) in (1, self.space.columns)
+        fits = self.space.is_per_row(kept) or (over_rows and reducers.starts_neutral(consumer))
+        if fits and self.space.is_full(operand_map) and consumer.shape.size < operand.shape.size:
+            return self._join(consumer, kept, [(operand, operand_map), (init, ())])
+        return None
+
+    def _join(self, instruction: Instruction, axis_map: AxisMap, uses: list[Use]) -> Obstacle | None:
+        sources = self.sources_of(uses)
+        if obstacle := self._conflict(instruction, axis_map, sources):
+            return obstacle
+        self.members[instruction] = Member(axis_map, uses, sources)
+        self._loads.pop(instruction, None)
+        self._downstream.add(instruction)
+        if not self.is_terminal(instruction):
+            self._offer_users(instruction, axis_map)
+        for source, source_map in sources:
+            if source not in self.members:
+                if source not in self._loads and self.space.is_full(source_map):
+                    self._offer_users(source, source_map)  # siblings can share the read
+                self._loads.setdefault(source, set()).add(source_map)
+                heapq.heappush(self._producers, -self._graph.position[source])
+        return None
+
+    def sources_of(self, uses: Iterable[Use]) -> list[Use]:
+        sources = []
+
+        def behind(use: Use) -> list[Use]:
+            earlier = None if use[0] in self.members else self._roles.recomputed_from(*use, self.space.rows)
+            if earlier is None:
+                sources.append(use)
+            return earlier or []
+
+        for _ in post_order(uses, behind):
+            pass
+        return sources
+
+    def _conflict(self, instruction: Instruction, axis_map: AxisMap, sources: list[Use]) -> Obstacle | None:
+        if instruction in self._loads and (
+            self._loads[instruction] != {axis_map} or not self.space.covers_rows(axis_map)
+        ):
+            return axis_mismatch(instruction)
+        loaded: dict[Instruction, AxisMap] = {}
+        for source, source_map in sources:
+            if source in self.members:
+                if self.members[source].axis_map != source_map or self.is_terminal(source):
+                    return axis_mismatch(instruction)
+                continue
+            # The same tensor along other axes is the mark of a look-alike, such as x[i,j] - rowmax[j].
+            known = self._loads.get(source, {loaded.get(source, source_map)})
+            if source in self._roles.helpers or (self.space.is_full(source_map) and source_map not in known):
+                return axis_mismatch(instruction)
+            loaded[source] = source_map
+            if source not in self._loads and self._downstream.may_contain(source):
+                return _detour(instruction, source)
+        after = Downstream(self._graph)
+        after.add(instruction)
+        for source in self._loads:
+            if source is not instruction and after.may_contain(source):
+                return _detour(instruction, source)
+        return None
+
+    def _offer_users(self, value: Instruction, axis_map: AxisMap) -> None:
+        """Queue whatever reads `value`, directly or through recomputed instructions."""
+        pending, seen = [(value, axis_map)], set()
+        while pending:
+            value, axis_map = pending.pop()
+            for user in self._graph.users[value]:
+                if user in self.members or (user, axis_map) in seen or user not in self._graph.position:
+                    continue
+                seen.add((user, axis_map))
+                if user.shape.dims and not value.shape.dims and user.opcode not in opcodes.VIEWS:
+                    continue  # as an initial value or a scalar bound it says nothing about the user's axes
+                if not self._roles.is_recomputed(user):
+                    heapq.heappush(self._consumers, (self._graph.position[user], axis_map))
+                elif user.opcode not in opcodes.VIEWS:
+                    pending.append((user, axis_map))
+                elif (user_map := axes.after_view(user, axis_map)) is not None:
+                    pending.append((user, user_map))
+
+
+def _detour(instruction: Instruction, source: Instruction) -> Obstacle:
+    reason = f"{instruction.name} also needs {source.name}, which may have to wait for this kernel's results"
+    return Obstacle(Code.OUTSIDE_DEPENDENCY, reason, instruction)

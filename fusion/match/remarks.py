@@ -1,0 +1,39 @@
+"""Why a reduction was left to XLA."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from fusion.hlo.ir import Instruction
+
+
+class Code(StrEnum):
+    """Stable: programs read these. docs/commands.md explains each."""
+
+    NO_DIAMOND = "no-diamond"
+    CROSS_TENSOR = "cross-tensor"
+    UNSUPPORTED_OP = "unsupported-op"
+    UNSUPPORTED_REDUCER = "unsupported-reducer"
+    AXIS_MISMATCH = "axis-mismatch"
+    STAGED_REDUCTION = "staged-reduction"
+    OUTSIDE_DEPENDENCY = "outside-dependency"
+    ANNOTATED = "annotated"
+    EMPTY = "empty"
+    NESTED = "nested"
+
+
+@dataclass(frozen=True, slots=True)
+class Obstacle:
+    code: Code
+    reason: str
+    blocker: Instruction | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Missed:
+    reduce: Instruction
+    obstacle: Obstacle
+
+
+def axis_mismatch(instruction: Instruction) -> Obstacle:
+    reason = f"{instruction.name} meets the result along other axes than the reduced ones, so it needs other rows"
+    return Obstacle(Code.AXIS_MISMATCH, reason, instruction)
