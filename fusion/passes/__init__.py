@@ -1,0 +1,1 @@
+"""Module-to-module rewrites, and the pipeline that orders them."""

@@ -1,0 +1,63 @@
+"""Replaces each planned region by a `kind=kCustom` Triton fusion, in the form that XLA prints.
+
+A fusion's operands and results have the types that the user wrote, and nothing outside it changes.
+"""
+
+import json
+from dataclasses import replace
+
+from fusion.hlo.builder import Builder
+from fusion.hlo.ir import Computation, Instruction, Module, post_order
+from fusion.match.axes import COLUMN
+from fusion.passes.plan import Fusion, Plan
+from fusion.schedule.schedule import power_of_two_above
+
+
+def fuse(module: Module, plan: Plan) -> Module:
+    fusions = plan.add_module(module)
+    return module.map_computations(lambda computation: _substitute(computation, fusions.get(computation.name, [])))
+
+
+def _substitute(computation: Computation, fusions: list[Fusion]) -> Computation:
+    if not fusions:
+        return computation
+    by_name = {instruction.name: instruction for instruction in computation.instructions}
+    builder = Builder(by_name)
+    # The new definitions still read the old instructions; the copy below rewires them.
+    definitions: dict[Instruction, Instruction] = {}
+    for fusion in fusions:
+        call = _fusion_instruction(fusion, tuple(by_name[name] for name in fusion.match.operands))
+        for index, name in enumerate(fusion.match.results):
+            if call.shape.is_array:
+                definitions[by_name[name]] = call
+            else:
+                definitions[by_name[name]] = replace(builder.element(call, index), name=name)
+    new: dict[Instruction, Instruction] = {}
+    for old in post_order(computation.instructions, lambda i: definitions.get(i, i).predecessors):
+        new[old] = definitions.get(old, old).rewired(new)
+    return replace(computation, instructions=list(new.values()), root=new[computation.root]).without_dead_code()
+
+
+def _fusion_instruction(fusion: Fusion, operands: tuple[Instruction, ...]) -> Instruction:
+    body = replace(fusion.region.body, name=f"{fusion.name}.body")
+    block_level = {
+        "num_warps": str(fusion.schedule.tiles[0].warps),
+        "output_tiles": [{"sizes": _tile_sizes(fusion, result)} for result in body.results],
+        "num_ctas": 1,
+        "num_stages": 1,
+    }
+    config = {"fusion_backend_config": {"kind": "__triton", "block_level_fusion_config": block_level}}
+    attributes = {"kind": "kCustom", "backend_config": json.dumps(config, separators=(",", ":"))}
+    return Instruction(fusion.name, body.root.shape, "fusion", operands, attributes, called={"calls": (body,)})
+
+
+def _tile_sizes(fusion: Fusion, result: Instruction) -> list[str]:
+    """The kernel's tile of rows and columns, along each dimension of a result."""
+    tile, sizes = fusion.schedule.tiles[0], []
+    for digits in fusion.region.map_of(result):
+        size = 1
+        for digit in digits:
+            covered = (tile.columns if digit.axis == COLUMN else tile.rows) // digit.stride
+            size *= power_of_two_above(min(digit.size, covered))
+        sizes.append(str(size))
+    return sizes

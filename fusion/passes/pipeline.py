@@ -1,0 +1,45 @@
+"""The passes, in order."""
+
+from collections.abc import Sequence
+
+from fusion.hlo.errors import FusionError
+from fusion.hlo.ir import Module
+from fusion.passes.float_normalization import float_normalization
+from fusion.passes.fuse import fuse
+from fusion.passes.inline import inline
+from fusion.passes.kernel_types import stays_narrow
+from fusion.passes.plan import Plan
+from fusion.passes.simplify import simplify
+from fusion.schedule.schedule import Kind
+from fusion.target.devices import Device, as_device
+
+PASSES = ("inline", "simplify", "float_normalization", "fuse")
+
+
+def rewrite(module: Module, device: Device | str = "sm_90") -> Module:
+    """The module with each region as a `kind=kCustom` Triton fusion."""
+    return run_passes(module, as_device(device))
+
+
+def run_passes(module: Module, device: Device, passes: Sequence[str] = PASSES) -> Module:
+    """Run the named passes, always in the pipeline's order.
+
+    Together with `fuse`, `float_normalization` widens the fusions' bodies only; alone, the whole module.
+    """
+    if unknown := [name for name in passes if name not in PASSES]:
+        raise FusionError(f"unknown pass {unknown[0]!r}; the passes are {', '.join(PASSES)}")
+    if "inline" in passes:
+        module = inline(module)
+    if "simplify" in passes:
+        module = simplify(module)
+    normalizes = "float_normalization" in passes
+    if "fuse" in passes:
+        return fuse(module, Plan(device, normalizes))
+    return float_normalization(module, lambda i: stays_narrow(i, device)) if normalizes else module
+
+
+def plan_module(module: Module, device: Device, forced_kind: Kind | None = None) -> Plan:
+    """The fusions that `rewrite` makes, without making them."""
+    plan = Plan(device, forced_kind=forced_kind)
+    plan.add_module(simplify(inline(module)))
+    return plan

@@ -1,0 +1,79 @@
+"""Which fusions a module has, each with its schedule, and which reductions are left."""
+
+from dataclasses import dataclass, field
+
+from fusion.hlo import opcodes
+from fusion.hlo.ir import Computation, Module, reachable_computations
+from fusion.hlo.names import Names
+from fusion.match.matcher import find_regions, is_real_reduction
+from fusion.match.patterns import pattern_name
+from fusion.match.region import Match, Region
+from fusion.match.remarks import Code, Missed, Obstacle
+from fusion.passes.kernel_types import matcher_predicate, normalize_region
+from fusion.schedule.choose import choose_schedule
+from fusion.schedule.schedule import Kind, Schedule
+from fusion.target.devices import Device
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Fusion:
+    name: str
+    pattern: str
+    match: Match  # its region has the types that the user wrote
+    region: Region  # the same, in the types that the kernel computes in
+    schedule: Schedule
+
+
+@dataclass(slots=True)
+class Plan:
+    device: Device
+    normalizes: bool = True
+    forced_kind: Kind | None = None  # for tests of each schedule
+    fusions: list[Fusion] = field(default_factory=list)
+    missed: list[Missed] = field(default_factory=list)
+    _names: Names = field(default_factory=Names)
+
+    def add_computation(self, computation: Computation) -> list[Fusion]:
+        """Find, schedule and record the fusions of one computation."""
+        matches, missed = find_regions(computation, matcher_predicate(self.device, self.normalizes))
+        fusions = []
+        for match in matches:
+            region, pattern = self.kernel_region(match.region), pattern_name(match)
+            name = self._names.fresh(f"triton_{pattern.replace('-', '_')}")
+            fusions.append(Fusion(name, pattern, match, region, choose_schedule(region, self.device, self.forced_kind)))
+        self.fusions += fusions
+        self.missed += missed
+        return fusions
+
+    def add_module(self, module: Module) -> dict[str, list[Fusion]]:
+        """The fusions of each computation, by its name."""
+        computations = reachable_computations(module.entry)
+        for computation in computations:
+            self._names.reserve(instruction.name for instruction in computation.instructions)
+        closed = _closed_computations(computations)
+        fusions = {}
+        for computation in computations:
+            if computation in closed:
+                reductions = filter(is_real_reduction, computation.instructions)
+                self.missed += [Missed(reduce, closed[computation]) for reduce in reductions]
+            else:
+                fusions[computation.name] = self.add_computation(computation)
+        return fusions
+
+    def kernel_region(self, region: Region) -> Region:
+        return normalize_region(region, self.device) if self.normalizes else region
+
+
+def _closed_computations(computations: list[Computation]) -> dict[Computation, Obstacle]:
+    """Those that cannot launch a kernel, such as the body of an existing fusion."""
+    closed: dict[Computation, Obstacle] = {}
+    for computation in reversed(computations):
+        for caller in computation.instructions:
+            obstacle = closed.get(computation)
+            if caller.called and not obstacle and caller.opcode not in opcodes.CONTROL_FLOW:
+                reason = f"it is inside the {caller.opcode} {caller.name}, which cannot launch a kernel"
+                hint = "; bring the dump from before optimisation" if caller.opcode == "fusion" else ""
+                obstacle = Obstacle(Code.NESTED, reason + hint, caller)
+            if obstacle:
+                closed |= {callee: closed.get(callee, obstacle) for callee in caller.callees}
+    return closed

@@ -1,0 +1,1 @@
+"""Tiles and loops for a region."""

@@ -1,0 +1,117 @@
+"""Choosing a region's schedule, and the few tiles worth timing."""
+
+from collections.abc import Iterable
+
+from fusion.hlo import dtypes
+from fusion.match.axes import COLUMN, ROW, storage_digits
+from fusion.match.region import Region
+from fusion.schedule.registers import Pressure
+from fusion.schedule.schedule import Kind, Schedule, Tile, ceil_div, power_of_two_above, power_of_two_below
+from fusion.schedule.sweeps import Sweeps
+from fusion.target.devices import MAX_THREADS_PER_PROGRAM, Device, architecture
+
+MOST_TILES = 4
+_SECTOR_BYTES, _LINE_BYTES = 32, 128
+_WORTH_TUNING = 2**20  # elements; below it, a launch takes longer than any tile saves
+_ROWS_PER_PARTIAL = 64  # keeps the partial column sums near 3% of the traffic
+
+# Elements of a tile and of a thread, best guess first.
+_RESIDENT_SHAPES = ((2048, 16), (1024, 32), (4096, 32), (1024, 8))
+_STREAMED_SHAPES = ((4096, 16), (16384, 16), (2048, 16), (8192, 8))
+
+
+def choose_schedule(region: Region, device: Device, kind: Kind | None = None) -> Schedule:
+    """The first of resident, streamed and split that suits, unless `kind` forces one."""
+    chooser = _Chooser(region, device)
+    if kind in (None, Kind.RESIDENT) and (schedule := chooser.resident()):
+        return schedule
+    if kind is Kind.RESIDENT:
+        raise ValueError(f"a row of {region.space.columns} does not fit in registers")
+    return chooser.looped(kind)
+
+
+class _Chooser:
+    def __init__(self, region: Region, device: Device) -> None:
+        self._region, self._space, self._device = region, region.space, device
+        self._processors, self._warp_size = architecture(device).processors, architecture(device).warp_size
+        self._all_rows = power_of_two_above(self._space.rows)
+        self._all_columns = power_of_two_above(self._space.columns)
+
+    def resident(self) -> Schedule | None:
+        plan = Sweeps(self._region, online=False)
+        pressure, columns = Pressure(plan, resident=True), self._all_columns
+        # Several rows per program, but not at the price of idle processors.
+        most_rows = power_of_two_below(self._space.rows / self._processors)
+        least_rows, good_rows = self._rows_to_fill(_SECTOR_BYTES), self._rows_to_fill(_LINE_BYTES)
+        tiles = []
+        for elements, per_thread in _RESIDENT_SHAPES:
+            rows = max(min(elements // columns, max(most_rows, 256 // columns), self._all_rows), good_rows)
+            while (tile := self._with_warps(rows, columns, per_thread, pressure)) is None and rows > least_rows:
+                rows //= 2
+            tiles += [tile] if tile else []
+        if not tiles:
+            return None
+        steps = 1
+        if plan.has_column_sums:
+            tiles = [tile for tile in tiles if tile.rows == tiles[0].rows]  # they share one buffer of partials
+            rows_per_program = min(max(_ROWS_PER_PARTIAL, most_rows // 8), max(most_rows, 8), self._all_rows)
+            steps = max(rows_per_program // tiles[0].rows, 1)
+        return self._schedule(Kind.RESIDENT, tiles, row_steps=steps)
+
+    def looped(self, kind: Kind | None) -> Schedule:
+        plan = Sweeps(self._region, online=True)
+        pressure = Pressure(plan, resident=False)
+        rows = self._rows_to_fill(_LINE_BYTES)
+        if plan.has_column_sums:  # each tile of rows writes its own partial sums
+            rows = max(rows, min(_ROWS_PER_PARTIAL // 2, self._all_rows))
+        tiles = []
+        for elements, per_thread in _STREAMED_SHAPES:
+            # At least two steps, so that a forced schedule on a short row still loops.
+            columns = max(min(elements // rows, self._all_columns // 4), 1)
+            while (tile := self._with_warps(rows, columns, per_thread, pressure)) is None and columns > 1:
+                columns //= 2
+            tiles.append(tile or Tile(rows, 1, 1))
+        groups = ceil_div(self._space.rows, rows)
+        if kind is Kind.STREAMED or (kind is None and groups >= self._processors):
+            return self._schedule(Kind.STREAMED, tiles)
+        step = tiles[0].columns
+        chunk = ceil_div(self._space.columns, max(ceil_div(2 * self._processors, groups), 2) * step) * step
+        if chunk >= self._space.columns:
+            return self._schedule(Kind.STREAMED, tiles)
+        return self._schedule(Kind.SPLIT, [tile for tile in tiles if chunk % tile.columns == 0], chunk=chunk)
+
+    def _schedule(self, kind: Kind, tiles: Iterable[Tile], row_steps: int = 1, chunk: int = 0) -> Schedule:
+        rows, columns = self._space
+        distinct = tuple(dict.fromkeys(tiles))[: MOST_TILES if rows * columns >= _WORTH_TUNING else 1]
+        padding = (
+            max(tile.rows for tile in distinct) * row_steps,
+            max(chunk, *(tile.columns for tile in distinct)),
+        )
+        wide = (rows + padding[0]) * (columns + padding[1] * bool(columns % padding[1])) >= 2**31
+        return Schedule(kind, distinct, row_steps, chunk, wide)
+
+    def _with_warps(self, rows: int, columns: int, per_thread: int, pressure: Pressure) -> Tile | None:
+        """The tile with the nearest number of warps at which it does not spill."""
+        most = MAX_THREADS_PER_PROGRAM // self._warp_size
+        wanted = min(power_of_two_below(rows * columns / (per_thread * self._warp_size)), most)
+        counts = [1 << shift for shift in range(most.bit_length())]
+        for warps in sorted(counts, key=lambda warps: abs(warps.bit_length() - wanted.bit_length() - 0.1)):
+            if pressure.fits(tile := Tile(rows, columns, warps), self._device):
+                return tile
+        return None
+
+    def _rows_to_fill(self, size: int) -> int:
+        """Rows that a tile needs for each access to cover `size` adjacent bytes, where rows are adjacent."""
+        region, rows = self._region, 1
+        for value in (*region.body.parameters, *region.body.results):
+            if not self._space.is_full(region.map_of(value)):
+                continue
+            run = dtypes.bits(value.shape.dtype) // 8
+            for digit in reversed(storage_digits(value.shape, region.map_of(value))):
+                if digit.axis == COLUMN and digit.size < self._space.columns:
+                    run *= digit.size
+                    continue
+                if digit.axis == ROW and digit.stride == 1:
+                    rows = max(rows, min(power_of_two_above(digit.size), power_of_two_below(size / run)))
+                break
+        return rows

@@ -1,0 +1,145 @@
+"""Sums that need a row statistic, restated so that they share a pass with that statistic."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from fusion.hlo import dtypes, opcodes, reducers
+from fusion.hlo.ir import Instruction, post_order
+from fusion.hlo.literals import splat_value
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Fold:
+    """A reduction as written."""
+
+    reduce: Instruction
+    values: Instruction
+
+    @property
+    def inputs(self) -> tuple[Instruction, ...]:
+        """What each tile contributes."""
+        return (self.values,)
+
+    @property
+    def statistics(self) -> tuple[Instruction, ...]:
+        """Values of the whole row that are needed only once the pass is over."""
+        return ()
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Shifted(Fold):
+    """A sum over `values - shifts[0] - shifts[1] …`, where the shifts are row statistics."""
+
+    shifts: tuple[Instruction, ...]
+
+    @property
+    def statistics(self) -> tuple[Instruction, ...]:
+        return self.shifts
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class CentredSquares(Shifted):
+    """Σ (x - c)², by Welford's recurrence."""
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Weighted(Shifted):
+    """Σ w·(z - c), over the columns that all masks keep, relative to the running max of z."""
+
+    masks: tuple[tuple[Instruction, bool], ...]  # a condition, and the value of it that keeps a column
+    weights: tuple[Instruction, ...]
+
+    @property
+    def inputs(self) -> tuple[Instruction, ...]:
+        return (self.values, *(condition for condition, _ in self.masks), *self.weights)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Exponentials(Weighted):
+    """Σ w·exp(k·(z - c)), rescaled whenever the running max of z grows."""
+
+    exponential: Instruction
+    scale: float
+
+
+def online_form(
+    reduce: Instruction, level: Callable[[Instruction], int], is_statistic: Callable[[Instruction], bool]
+) -> Shifted | None:
+    """`level` counts the passes that a value has to wait for; a statistic is the same in every column."""
+    if reducers.combiner(reduce) != "add" or reduce.shape.dtype not in dtypes.WIDE_FLOATS:
+        return None
+    summand = _exact(reduce.operands[0])
+    if difference := _squared(summand):
+        values, shifts = _peel_shifts(difference, is_statistic)
+        return CentredSquares(reduce, values, shifts) if len(shifts) == 1 and _derives(shifts[0], "add") else None
+    masks: list[tuple[Instruction, bool]] = []
+    weights: list[Instruction] = []
+    while True:
+        operands = summand.operands
+        if summand.opcode == "select" and 0 in (splat_value(operands[1]), splat_value(operands[2])):
+            keeps = splat_value(operands[2]) == 0
+            masks.append((operands[0], keeps))
+            summand = _exact(operands[1 if keeps else 2])
+        elif summand.opcode == "multiply" and level(operands[0]) != level(operands[1]):
+            weight, later = sorted(operands, key=level)
+            weights.append(weight)
+            summand = _exact(later)
+        else:
+            break
+    is_exponential = summand.opcode in ("exponential", "exp2")
+    difference, scale = _peel_scale(summand.operands[0]) if is_exponential else (summand, 1.0)
+    values, shifts = _peel_shifts(difference, is_statistic)
+    same_type = all(value.shape.dtype == reduce.shape.dtype for value in (summand, values, *shifts, *weights))
+    if not shifts or not same_type or not _derives(shifts[0], "maximum"):
+        return None
+    if is_exponential:
+        return Exponentials(reduce, values, shifts, tuple(masks), tuple(weights), summand, scale)
+    return Weighted(reduce, values, shifts, tuple(masks), tuple(weights))
+
+
+def _exact(value: Instruction) -> Instruction:
+    """Look through views, and through a rounding that float_normalization added and so may drop."""
+    value = _past_views(value)
+    if value.opcode == "convert" and (narrow := _past_views(value.operands[0])).implied_rounding:
+        wide = narrow.operands[0]
+        return _exact(wide) if wide.shape.dtype == value.shape.dtype else value
+    return value
+
+
+def _past_views(value: Instruction) -> Instruction:
+    while value.opcode in opcodes.VIEWS:
+        value = value.operands[0]
+    return value
+
+
+def _squared(value: Instruction) -> Instruction | None:
+    is_product = value.opcode == "multiply" and value.operands[0] is value.operands[1]
+    is_power = value.opcode == "power" and splat_value(value.operands[1]) == 2
+    return value.operands[0] if is_product or is_power else None
+
+
+def _peel_scale(value: Instruction) -> tuple[Instruction, float]:
+    """`value` as something times a positive constant, such as a temperature."""
+    value = _exact(value)
+    for opcode, position in (("multiply", 0), ("multiply", 1), ("divide", 1)):
+        if value.opcode == opcode and value.operands[position].shape.dtype == value.shape.dtype:
+            factor = _past_views(value.operands[position])
+            constant = splat_value(factor) if factor.opcode == "constant" else None
+            if constant is not None and 1e-6 < constant < 1e6:
+                return value.operands[1 - position], constant if opcode == "multiply" else 1 / constant
+    return value, 1.0
+
+
+def _peel_shifts(
+    value: Instruction, is_statistic: Callable[[Instruction], bool]
+) -> tuple[Instruction, tuple[Instruction, ...]]:
+    shifts: tuple[Instruction, ...] = ()
+    while (difference := _exact(value)).opcode == "subtract" and is_statistic(difference.operands[1]):
+        value, shifts = difference.operands[0], (difference.operands[1], *shifts)
+    return value, shifts
+
+
+def _derives(statistic: Instruction, combiner: str) -> bool:
+    """Whether it comes from a reduction of this kind, and so lies where the running pivot will."""
+    cone = post_order([statistic], lambda value: () if value.opcode == "reduce" else value.operands)
+    return any(value.opcode == "reduce" and reducers.combiner(value) == combiner for value in cone)

@@ -1,0 +1,79 @@
+"""An estimate of the registers that a tile needs. Tests hold it against the compiler's spill counts."""
+
+from collections.abc import Iterable
+
+from fusion.hlo import dtypes, opcodes, reducers
+from fusion.hlo.ir import Instruction
+from fusion.match.axes import ROW
+from fusion.schedule.online import CentredSquares, Exponentials, Fold, Weighted
+from fusion.schedule.schedule import Tile
+from fusion.schedule.sweeps import Sweeps
+from fusion.target.devices import MAX_REGISTERS_PER_THREAD, REGISTERS_PER_PROGRAM, Device, architecture
+
+_USABLE_SHARE = 0.55  # of a thread's registers; addresses, masks and temporaries take the rest
+_MOST_ELEMENTS_PER_THREAD = 64  # beyond it, compile time grows fast
+
+
+class Pressure:
+    """The 32-bit words that are live at once, for each element of a tile."""
+
+    def __init__(self, plan: Sweeps, resident: bool) -> None:
+        self._plan = plan
+        self.words = max(1.0, self._resident() if resident else self._streamed())
+
+    def fits(self, tile: Tile, device: Device) -> bool:
+        threads = tile.warps * architecture(device).warp_size
+        per_thread = tile.rows * tile.columns / threads
+        available = min(MAX_REGISTERS_PER_THREAD, REGISTERS_PER_PROGRAM // threads)
+        return per_thread <= _MOST_ELEMENTS_PER_THREAD and per_thread * self.words <= _USABLE_SHARE * available
+
+    def _resident(self) -> float:
+        """Values stay in registers from the sweep that computes them to the last that reads them."""
+        plan = self._plan
+        born: dict[Instruction, int] = {}
+        last_read: dict[Instruction, int] = {}
+        for index, sweep in enumerate(plan.sweeps):
+            fresh = [value for value in plan.needed_for(sweep.inputs) if value not in born]
+            born |= dict.fromkeys(fresh, index)
+            for value in (*sweep.inputs, *(read for user in fresh for read in plan.dependencies(user))):
+                last_read[_storage(value)] = index
+        peak = 0.0
+        for index in range(len(plan.sweeps)):
+            arriving = self._words(value for value in last_read if born[value] < index <= last_read[value])
+            leaving = self._words(value for value in last_read if born[value] <= index < last_read[value])
+            loads = [value for value in born if born[value] == index and value.opcode == "parameter"]
+            peak = max(peak, leaving, arriving + self._words(loads))
+        sums = [reduce for sweep in plan.sweeps for reduce in sweep.column_sums]
+        return peak + sum(_width(reduce) for reduce in sums)
+
+    def _streamed(self) -> float:
+        peak = 0.0
+        for sweep in self._plan.sweeps:
+            loads = [value for value in self._plan.needed_for(sweep.inputs) if value.opcode == "parameter"]
+            accumulators = sum(_accumulators(fold) * _width(fold.reduce) for fold in sweep.folds)
+            working = max(map(_width, sweep.inputs), default=1) * (1 + len(sweep.column_sums))
+            peak = max(peak, self._words(loads) + accumulators + working)
+        return peak
+
+    def _words(self, values: Iterable[Instruction]) -> float:
+        spans = self._plan.spans
+        # What all rows share comes from the cache, so the compiler can load it late.
+        return sum(_width(v) * (1 if ROW in spans[v] else 0.5) for v in values if self._plan.has_columns(v))
+
+
+def _storage(value: Instruction) -> Instruction:
+    while value.opcode in opcodes.VIEWS:
+        value = value.operands[0]
+    return value
+
+
+def _width(value: Instruction) -> float:
+    return max(dtypes.bits(value.shape.dtype) / 32, 1)
+
+
+def _accumulators(fold: Fold) -> int:
+    if isinstance(fold, Weighted):
+        return (1 if isinstance(fold, Exponentials) else 2) + bool(fold.masks)
+    if isinstance(fold, CentredSquares):
+        return 2
+    return 0 if reducers.combiner(fold.reduce) in ("maximum", "minimum") else 1

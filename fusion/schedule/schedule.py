@@ -1,0 +1,48 @@
+"""How a region's iteration space is divided among programs."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import NamedTuple
+
+from fusion.match.axes import Space
+
+
+class Kind(StrEnum):
+    RESIDENT = "resident"  # whole rows stay in registers
+    STREAMED = "streamed"  # a program loops over its rows' columns, once per sweep
+    SPLIT = "split"  # several programs share a row, in one launch per sweep
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    warps: int
+
+
+@dataclass(frozen=True, slots=True)
+class Schedule:
+    kind: Kind
+    tiles: tuple[Tile, ...]  # to autotune over; the first is the model's choice
+    row_steps: int = 1  # tiles of rows that one resident program adds into its column sums
+    chunk: int = 0  # columns of one program, when split
+    wide_offsets: bool = False
+
+    def row_groups(self, space: Space, tile: Tile) -> int:
+        return ceil_div(space.rows, tile.rows * self.row_steps)
+
+    def splits(self, space: Space) -> int:
+        return ceil_div(space.columns, self.chunk) if self.kind is Kind.SPLIT else 1
+
+
+def ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
+def power_of_two_above(value: int) -> int:
+    """The least power of two that is at least `value`."""
+    return 1 << max(value - 1, 0).bit_length()
+
+
+def power_of_two_below(value: float) -> int:
+    """The greatest power of two that is at most `value`, and at least 1."""
+    return 1 << max(int(value).bit_length() - 1, 0)
