@@ -1,0 +1,1 @@
+"""A scheduled region to Triton source text."""

@@ -1,0 +1,180 @@
+"""A region's sweeps as Triton functions, under each schedule."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
+from functools import partial
+
+from fusion.emit.accumulators import TILE, Accumulator, Context, accumulator_for, combiner_of, masked, neutral
+from fusion.emit.function import Function, Setting
+from fusion.emit.kernel import Buffer, Config, Launch
+from fusion.emit.operations import fold
+from fusion.hlo.ir import Instruction
+from fusion.hlo.shape import Shape
+from fusion.match.axes import COLUMN, ROW, storage_digits
+from fusion.schedule.online import Fold
+from fusion.schedule.schedule import Kind, power_of_two_above
+from fusion.schedule.sweeps import Sweep
+
+
+class Loops:
+    def __init__(self, name: str, setting: Setting) -> None:
+        self._name, self._setting = name, setting
+        self._plan, self._schedule, self._indexing = setting.plan, setting.schedule, setting.indexing
+        self._region, self._space = setting.plan.region, setting.plan.region.space
+        self._row_results = [result for result in setting.results if not self._region.keeps_columns(result)]
+
+    def functions(self) -> list[tuple[Launch, list[str]]]:
+        """Each launch, with the lines of its function's body."""
+        if self._schedule.kind is Kind.SPLIT:
+            return self._split()
+        function = Function(self._name, self._setting)
+        function.code.line(f"program = {self._program_id()}")
+        (self._resident if self._schedule.kind is Kind.RESIDENT else self._streamed)(function)
+        return [self._finished(function, parts=1)]
+
+    def _resident(self, function: Function) -> None:
+        code, steps = function.code, self._schedule.row_steps
+        self._define_columns(function, "")
+        column_sums = [reduce for sweep in self._plan.sweeps for reduce in sweep.column_sums]
+        running = {reduce: code.define(reduce.name, neutral(reduce, TILE), "_running") for reduce in column_sums}
+        with code.block(f"for step in range({steps})") if steps > 1 else nullcontext():
+            self._define_rows(function, f"(program * {steps} + step)" if steps > 1 else "program")
+            for sweep in self._plan.sweeps:
+                for result in sweep.stores:
+                    function.store_result(result)
+                for reduce in sweep.column_sums:
+                    tile = self._real_lanes(function, reduce, ROW)
+                    combined = self._setting.operations.apply(
+                        combiner_of(reduce), reduce.shape.dtype, running[reduce], tile
+                    )
+                    code.line(f"{running[reduce]} = {combined}")
+                for planned in sweep.folds:
+                    reduce = planned.reduce
+                    folded = fold(combiner_of(reduce), reduce.shape.dtype, self._real_lanes(function, reduce, COLUMN))
+                    function.finishers[reduce] = partial(str, folded)
+                    if self._plan.level[reduce.operands[1]] == 0:  # at once, to free the tile's registers
+                        function.compute([reduce])
+            for result in self._row_results:
+                function.store_result(result)
+        for reduce, tile in running.items():
+            self._store_column_sum(function, reduce, tile)
+
+    def _streamed(self, function: Function) -> None:
+        self._define_rows(function, "program")
+        for sweep in self._plan.sweeps:
+            for planned, accumulator in self._loop(function, sweep, "start", self._space.columns):
+                function.finishers[planned.reduce] = partial(accumulator.finish, accumulator.collapse())
+        for result in self._row_results:
+            function.store_result(result)
+
+    def _split(self) -> list[tuple[Launch, list[str]]]:
+        """A launch per sweep. Each program leaves its state in scratch, and the next launch merges them."""
+        parts, chunk, sweeps = self._schedule.splits(self._space), self._schedule.chunk, self._plan.sweeps
+        states: dict[Fold, list[Buffer]] = {}
+        functions = []
+        for sweep in sweeps:
+            function = self._resume(states, parts)
+            for planned, accumulator in self._loop(function, sweep, f"part * {chunk} + start", chunk):
+                shape = Shape(planned.reduce.shape.dtype, (self._space.rows, parts))
+                names = (
+                    self._setting.globals.fresh(planned.reduce.name, f"_{role}_ptr") for role in accumulator.empty_state
+                )
+                states[planned] = [Buffer(name, shape) for name in names]
+                for buffer, value in zip(states[planned], accumulator.collapse(), strict=True):
+                    function.store(buffer, f"rows * {parts} + part", value, self._indexing.mask({ROW}))
+            if sweep is sweeps[-1] and not sweep.folds:
+                for result in self._row_results:
+                    function.store_result(result, "(part == 0)")
+            functions.append(self._finished(function, parts))
+        if sweeps[-1].folds:
+            function = self._resume(states, parts=1)
+            for result in self._row_results:
+                function.store_result(result)
+            functions.append(self._finished(function, parts=1))
+        return functions
+
+    def _resume(self, states: dict[Fold, list[Buffer]], parts: int) -> Function:
+        """A function with `parts` programs per row, that can finish the reductions of earlier launches."""
+        function = Function(self._name, self._setting)
+        function.code.line(f"program = {self._program_id()}" + (f" // {parts}" if parts > 1 else ""))
+        if parts > 1:
+            function.code.line(f"part = {self._program_id()} % {parts}")
+        self._define_rows(function, "program")
+        count = self._schedule.splits(self._space)
+        if states:
+            function.code.line(f"parts = tl.arange(0, {power_of_two_above(count)})[None, :]")
+        mask = " & ".join(filter(None, [self._indexing.mask({ROW}), f"(parts < {count})"]))
+
+        def finish(planned: Fold, buffers: Sequence[Buffer]) -> str:
+            accumulator = self._accumulator(function, planned)
+            state = [
+                function.code.define(
+                    planned.reduce.name,
+                    function.load(buffer, f"rows * {count} + parts", mask, empty),
+                    f"_{role}s",
+                )
+                for buffer, (role, empty) in zip(buffers, accumulator.empty_state.items(), strict=True)
+            ]
+            return accumulator.finish(accumulator.merge(state))
+
+        function.finishers |= {planned.reduce: partial(finish, planned, buffers) for planned, buffers in states.items()}
+        return function
+
+    def _loop(
+        self, function: Function, sweep: Sweep, first_column: str, length: int
+    ) -> Iterable[tuple[Fold, Accumulator]]:
+        function.compute_per_row(sweep.inputs)
+        accumulators = {planned: self._accumulator(function, planned) for planned in sweep.folds}
+        for accumulator in accumulators.values():
+            accumulator.start()
+        # Ask the cache to keep what the next sweep reads again.
+        is_last = sweep is self._plan.sweeps[-1]
+        eviction = "" if len(self._plan.sweeps) == 1 else "evict_first" if is_last else "evict_last"
+        with function.code.block(f"for start in range(0, {length}, COLUMNS)"):
+            self._define_columns(function, first_column)
+            function.compute(sweep.inputs, eviction)
+            for result in sweep.stores:
+                function.store_result(result)
+            for reduce in sweep.column_sums:
+                self._store_column_sum(function, reduce, self._real_lanes(function, reduce, ROW))
+            for accumulator in accumulators.values():
+                accumulator.update()
+        function.forget_columns()
+        return accumulators.items()
+
+    def _accumulator(self, function: Function, planned: Fold) -> Accumulator:
+        lanes = self._indexing.mask({COLUMN})
+        return accumulator_for(Context(function.code, self._setting.operations, function.variables, lanes), planned)
+
+    def _real_lanes(self, function: Function, reduce: Instruction, axis: str) -> str:
+        """The operand of a reduction along `axis` as a whole tile, with its padding made neutral."""
+        operand = reduce.operands[0]
+        function.compute([operand])
+        tile = masked(function.variables[operand], self._indexing.mask({axis}), neutral(reduce))
+        return tile if self._plan.spans[operand] == {ROW, COLUMN} else f"tl.broadcast_to({tile}, {TILE})"
+
+    def _store_column_sum(self, function: Function, reduce: Instruction, tile: str) -> None:
+        """One row of partials per program, in the result's own layout. No atomics, so results repeat exactly."""
+        index = self._indexing.index(storage_digits(reduce.shape, self._region.map_of(reduce)))
+        total = fold(combiner_of(reduce), reduce.shape.dtype, tile, axis=0)
+        offset = f"program * {self._space.columns} + {index}"
+        function.store(self._setting.results[reduce], offset, total, self._indexing.mask({COLUMN}))
+
+    def _program_id(self) -> str:
+        return "tl.program_id(0)" + (".to(tl.int64)" if self._schedule.wide_offsets else "")
+
+    def _define_rows(self, function: Function, group: str) -> None:
+        function.code.line(f"rows = {group} * ROWS + tl.arange(0, ROWS)[:, None]")
+        if ROW in self._indexing.padded:
+            function.code.line(f"in_rows = rows < {self._space.rows}")
+
+    def _define_columns(self, function: Function, first: str) -> None:
+        function.code.line(f"columns = {f'{first} + ' if first else ''}tl.arange(0, COLUMNS)[None, :]")
+        if COLUMN in self._indexing.padded:
+            function.code.line(f"in_columns = columns < {self._space.columns}")
+
+    def _finished(self, function: Function, parts: int) -> tuple[Launch, list[str]]:
+        # A launch that only merges states has no loop to tune.
+        tiles = self._schedule.tiles if parts == self._schedule.splits(self._space) else self._schedule.tiles[:1]
+        configs = (Config(tile, self._schedule.row_groups(self._space, tile) * parts) for tile in tiles)
+        return function.launch(configs), function.code.lines
