@@ -1,0 +1,1 @@
+"""Compiling, interpreting and verifying emitted kernels."""

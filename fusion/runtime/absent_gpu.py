@@ -1,0 +1,52 @@
+"""Compiling with XLA:GPU for an H100 that is not attached."""
+
+import os
+import sysconfig
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax.experimental import topologies
+
+# The public figures of an H100 SXM, under the names of XLA's GpuDeviceInfoProto.
+_H100 = {
+    "core_count": 132,
+    "fpus_per_core": 128,
+    "clock_rate_ghz": 1.98,
+    "threads_per_warp": 32,
+    "threads_per_block_limit": 1024,
+    "threads_per_core_limit": 2048,
+    "registers_per_block_limit": 64 * 1024,
+    "registers_per_core_limit": 64 * 1024,
+    "shared_memory_per_block": 48 * 1024,
+    "shared_memory_per_block_optin": 227 * 1024,
+    "shared_memory_per_core": 228 * 1024,
+    "l2_cache_size": 50 * 1024**2,
+    "device_memory_size": 80 * 1024**3,
+    "memory_bandwidth": 3352 * 10**9,
+    "block_dim_limit_x": 2**31 - 1,
+    "block_dim_limit_y": 2**16 - 1,
+    "block_dim_limit_z": 2**16 - 1,
+}
+
+
+@cache
+def absent_h100s(count: int = 1) -> Sequence[Any]:
+    # XLA assembles Triton's PTX with the first ptxas on PATH, and the system's may be too old for it.
+    tools = Path(sysconfig.get_path("purelib"), "nvidia", "cu13", "bin")
+    os.environ["PATH"] = f"{tools}{os.pathsep}{os.environ['PATH']}"
+    limits = " ".join(f"{name}: {value}" for name, value in _H100.items())
+    config = (
+        f"gpu_device_info {{ {limits} cuda_compute_capability {{ major: 9 }} }} "
+        'platform_name: "CUDA" device_description_str: "NVIDIA H100 80GB HBM3" dnn_version_info { major: 9 minor: 10 }'
+    )
+    return topologies.get_topology_desc(platform="cuda", target_config=config, topology=f"1x1x{count}").devices
+
+
+def compile_for_h100(jitted: Any, *arguments: Any) -> Any:
+    """`arguments` need only shapes and dtypes."""
+    sharding = jax.sharding.NamedSharding(jax.sharding.Mesh(absent_h100s(), ("device",)), jax.sharding.PartitionSpec())
+    placed = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), arguments)
+    return jitted.lower(*placed).compile()

@@ -1,0 +1,51 @@
+"""What the interpreter computes in place of the device library and the approximate instructions."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from fusion.runtime.arrays import Array
+
+ArrayFunction = Callable[..., Array]
+
+
+def _in_f64(function: ArrayFunction) -> ArrayFunction:
+    return lambda *operands: function(*(operand.astype(np.float64) for operand in operands))
+
+
+def _round_half_away(x: Array) -> Array:
+    whole = np.trunc(x)
+    return np.where(np.abs(x - whole) == 0.5, whole + np.sign(x), np.rint(x))
+
+
+def _fast_tanhf(x: Array) -> Array:
+    """AMD's formula, step by step in f32, so that its cancellation near zero shows."""
+    growth = np.exp2(np.abs(x) * np.float32(2 * math.log2(math.e)))
+    result: Array = np.copysign(1 - 2 / (growth + 1), x)
+    return result
+
+
+def _approximate_tanh(x: Array) -> Array:
+    """Correct to 11 bits after the first, the documented bound of tanh.approx.f32, then rounded to its type."""
+    mantissa, exponent = np.frexp(np.tanh(x.astype(np.float64)))
+    result: Array = np.ldexp(np.rint(mantissa * 2**12) / 2**12, exponent)
+    return result
+
+
+_EXACT: dict[str, ArrayFunction] = {
+    **{name: getattr(np, name) for name in ("exp", "exp2", "expm1", "log", "log2", "log1p", "cbrt", "fmod")},
+    **{name: getattr(np, name) for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
+    **{name: getattr(np, name) for name in ("asin", "acos", "atan2", "asinh", "acosh", "atanh", "pow")},
+    "erf": np.vectorize(math.erf, otypes=[np.float64]),
+    "nearbyint": np.rint,
+    "round": _round_half_away,
+}
+
+LIBRARY = {name: _in_f64(function) for name, function in _EXACT.items()} | {"fast_tanhf": _fast_tanhf}
+
+
+def instruction_model(name: str) -> ArrayFunction:
+    if "tanh" not in name:
+        raise NotImplementedError(f"the interpreter has no model of {name}")
+    return _approximate_tanh

@@ -1,0 +1,182 @@
+"""Every use of a private Triton name: compiling with no driver, and mending the interpreter."""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, Protocol
+from unittest import mock
+
+import numpy as np
+import triton
+import triton.language as tl
+from numpy.typing import NDArray
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.language.extra import libdevice
+from triton.runtime import interpreter
+
+from fusion.emit.code import triton_type_name
+from fusion.runtime.arrays import numpy_dtype
+from fusion.target.table import STORABLE
+
+# The interpreter patches triton.language for the whole process, so hold this to interpret or to compile.
+LOCK = threading.RLock()
+
+Array = NDArray[Any]
+ArrayFunction = Callable[..., Array]
+
+_NUMPY_TYPES = {getattr(tl, triton_type_name(dtype)): numpy_dtype(dtype) for dtype in STORABLE}
+_Builder = interpreter.InterpreterBuilder
+_EXTREMA: dict[str, ArrayFunction] = {"_maximum": np.max, "_minimum": np.min}
+
+
+class MemoryWatcher(Protocol):
+    def __call__(self, addresses: Array, is_store: bool) -> None: ...
+
+
+def compile_function(
+    function: Any,
+    pointer_types: Sequence[str],
+    constants: Mapping[str, int],
+    target: tuple[str, int | str, int],
+    options: Mapping[str, object],
+    cache_directory: str,
+) -> tuple[dict[str, Any], int]:
+    """Each stage's text or binary, and the bytes of shared memory. Pointers are aligned as XLA aligns them."""
+    signature = [f"*{getattr(tl, triton_type_name(dtype)).name}" for dtype in pointer_types]
+    signature = [{"*int1": "*i1"}.get(text, text.replace("uint", "u").replace("int", "i")) for text in signature]
+    types = dict(zip(function.arg_names, signature + ["constexpr"] * len(constants), strict=True))
+    aligned = {(index,): [["tt.divisibility", 16]] for index in range(len(pointer_types))}
+    with LOCK, triton.knobs.cache.scope():
+        triton.knobs.cache.dir = cache_directory
+        source = ASTSource(function, types, constexprs=dict(constants), attrs=aligned)
+        compiled = triton.compile(source, target=GPUTarget(*target), options=dict(options))
+        return dict(compiled.asm), compiled.metadata.shared
+
+
+def cuobjdump_path() -> str:
+    return str(triton.knobs.nvidia.cuobjdump.path)
+
+
+def interpret_function(
+    function: Any,
+    programs: int,
+    buffers: Sequence[tuple[int, str]],
+    constants: Mapping[str, int],
+    library: Mapping[str, ArrayFunction],
+    assembly: Callable[[str], ArrayFunction],
+    watcher: MemoryWatcher,
+) -> None:
+    """Run a JITFunction on buffers given as (address, HLO type). Nothing stays patched afterwards.
+
+    `library` stands in for libdevice, and `assembly` gives a stand-in for an instruction or an intrinsic.
+    """
+    pointers = []
+    for address, dtype in buffers:
+        pointer = tl.pointer_type(getattr(tl, triton_type_name(dtype)))
+        pointers.append(tl.tensor(interpreter.TensorHandle(np.array([address], np.uint64), pointer), pointer))
+    with LOCK, _mended(library, assembly, watcher), np.errstate(all="ignore"):
+        function.fn.__globals__["_core"] = tl.core  # Triton patches, and restores, the modules that it finds there
+        try:
+            interpreter.InterpretedFunction(function.fn)[(programs,)](*pointers, **constants)
+        except triton.runtime.errors.InterpreterError as error:
+            raise (error.__cause__ or error) from None
+
+
+@contextmanager
+def _mended(
+    library: Mapping[str, ArrayFunction], assembly: Callable[[str], ArrayFunction], watcher: MemoryWatcher
+) -> Iterator[None]:
+    load, store, binary_op = _Builder.create_masked_load, _Builder.create_masked_store, _Builder.binary_op
+
+    def watched_load(self: Any, pointers: Any, mask: Any, other: Any, *rest: Any) -> Any:
+        watcher(pointers.data[np.broadcast_to(mask.data, pointers.data.shape)], False)
+        if other is None:  # a GPU leaves these lanes undefined; all ones is NaN in a float
+            element = pointers.get_element_ty()
+            poison = np.full((*pointers.data.shape, _NUMPY_TYPES[element].itemsize), 0xFF, np.uint8)
+            other = _handle(poison.view(_NUMPY_TYPES[element])[..., 0], element)
+        return load(self, pointers, mask, other, *rest)
+
+    def watched_store(self: Any, pointers: Any, value: Any, mask: Any, *rest: Any) -> Any:
+        watcher(pointers.data[np.broadcast_to(mask.data, pointers.data.shape)], True)
+        return store(self, pointers, value, mask, *rest)
+
+    def decoded_binary_op(self: Any, lhs: Any, rhs: Any, operation: Any) -> Any:
+        if lhs.dtype.scalar != tl.bfloat16 or lhs.data.dtype == bool:  # the interpreter would compute on bf16's bits
+            return binary_op(self, lhs, rhs, operation)
+        result = operation(_values(lhs).astype(np.float32), _values(rhs).astype(np.float32))
+        return _handle(result, tl.int1 if result.dtype == bool else tl.bfloat16)
+
+    def inline_assembly(self: Any, text: str, _: str, operands: Any, *rest: Any) -> Any:
+        result = _handle(assembly(text.split()[0])(_values(operands[0])), operands[0].dtype.scalar)
+        return mock.Mock(get_result=lambda _: result)
+
+    def intrinsic(self: Any, _library: str, _path: str, symbol: str, operands: Any, *rest: Any) -> Any:
+        return _handle(assembly(symbol)(_values(operands[0])), operands[0].dtype.scalar)
+
+    patches = [
+        (triton.JITFunction, "__call__", _call_nested),
+        (interpreter.ReduceOps, "generic_reduce", _tree_reduce),
+        (_Builder, "cast_impl", _cast),
+        (_Builder, "create_fp_to_fp", _cast),
+        (_Builder, "get_bf16", lambda _, value: _handle(np.array([value]), tl.bfloat16)),
+        (_Builder, "binary_op", decoded_binary_op),
+        (_Builder, "create_masked_load", watched_load),
+        (_Builder, "create_masked_store", watched_store),
+        (_Builder, "create_inline_asm", inline_assembly),
+        (_Builder, "create_extern_elementwise", intrinsic),
+        *((libdevice, name, _on_tensors(function)) for name, function in library.items()),
+    ]
+    with ExitStack() as undo:
+        for owner, name, replacement in patches:
+            undo.enter_context(mock.patch.object(owner, name, replacement, create=True))
+        yield
+
+
+def _values(handle: Any) -> Array:
+    """The interpreter keeps bf16 and f8 as unsigned integers, and a comparison under its operands' type."""
+    data: Array = handle.data
+    return (
+        data.view(_NUMPY_TYPES[handle.dtype.scalar])
+        if data.dtype.kind == "u" and handle.dtype.scalar.is_floating()
+        else data
+    )
+
+
+def _handle(values: Array, element: Any) -> Any:
+    stored = np.asarray(values).astype(_NUMPY_TYPES[element]).view(interpreter._get_np_dtype(element))
+    return interpreter.TensorHandle(stored, element)
+
+
+def _cast(self: Any, source: Any, target: Any, rounding: Any = None) -> Any:
+    """The interpreter's own casts truncate to bf16, and garble f8."""
+    return _handle(_values(source), target.scalar)
+
+
+def _call_nested(self: Any, *args: Any, **kwargs: Any) -> Any:
+    if (rewritten := interpreter.InterpretedFunction.rewritten_fn.get(self.fn)) is None:
+        rewritten = interpreter.InterpretedFunction(self.fn).rewrite()
+    return rewritten(*args, **kwargs)
+
+
+def _tree_reduce(self: Any, inputs: Sequence[Any]) -> list[Any]:
+    """Apply the kernel's own combiner to halves of the tile; the interpreter goes element by element."""
+    (tile,) = inputs
+    data = tile.handle.data
+    while data.shape[self.axis] > 1:
+        halves = (self.to_tensor(half, tile.dtype) for half in np.split(data, 2, self.axis))
+        combined = self.combine_fn(*halves).handle
+        data = combined.data
+        if rest := _EXTREMA.get(self.combine_fn.fn.__name__):  # one round shows a fault; more only take time
+            data = _handle(rest(_values(combined), self.axis, keepdims=True), tile.dtype).data
+    return [self.to_tensor(data if self.keep_dims else data.squeeze(self.axis), tile.dtype)]
+
+
+def _on_tensors(function: ArrayFunction) -> Callable[..., Any]:
+    def apply(*operands: Any) -> Any:
+        if len(operands) == 2:
+            operands = tl.broadcast(*operands)
+        result = function(*(_values(operand.handle) for operand in operands))
+        return tl.tensor(_handle(result, operands[0].dtype), operands[0].type)
+
+    return apply

@@ -1,0 +1,68 @@
+"""Running HLO on XLA:CPU, as the reference for kernels and rewrites."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from fusion.hlo import literals, opcodes
+from fusion.hlo.builder import Builder
+from fusion.hlo.ir import Computation, Instruction, Module
+from fusion.runtime import jaxlib_internals
+from fusion.runtime.arrays import Array
+
+
+def compile_reference(module: Module) -> Callable[[Sequence[Array]], list[Array]]:
+    """A function from the entry's arguments to its flattened results, all indexed as the HLO indexes them.
+
+    Every rounding that the module spells is made, as when JAX runs eagerly.
+    """
+    portable = module.map_computations(_portable)
+    return jaxlib_internals.compile_hlo_for_cpu(str(replace(portable, attributes={}, stack_frame_tables="")))
+
+
+def _portable(computation: Computation) -> Computation:
+    """Without layouts, fusions, or opcodes that an older jaxlib lacks."""
+    builder = Builder(instruction.name for instruction in computation.instructions)
+    new: dict[Instruction, Instruction] = {}
+    for instruction in computation.instructions:
+        copy = instruction.rewired(new)
+        copy.shape = copy.shape.without_layout()
+        copy.attributes = {key: value for key, value in copy.attributes.items() if key != "metadata"}
+        if copy.opcode == "fusion":
+            copy.opcode, copy.attributes, copy.called = "call", {}, {"to_apply": copy.called["calls"]}
+        if copy.opcode == "bitcast":
+            new[instruction] = _spelled_out_bitcast(builder, instruction, copy.operands[0])
+        elif copy.opcode in ("exp2", "log2", "fma"):
+            new[instruction] = _in_older_opcodes(builder, copy)
+        else:
+            new[instruction] = builder.keep(_with_equal_sizes(builder, copy))
+    return replace(computation, instructions=builder.instructions, root=new[computation.root])
+
+
+def _spelled_out_bitcast(builder: Builder, bitcast: Instruction, operand: Instruction) -> Instruction:
+    order = bitcast.shape.major_to_minor
+    stored = builder.transpose(operand, bitcast.operands[0].shape.major_to_minor)
+    regrouped = builder.reshape(stored, tuple(bitcast.shape.dims[axis] for axis in order))
+    return builder.transpose(regrouped, [order.index(axis) for axis in range(len(order))])
+
+
+def _in_older_opcodes(builder: Builder, instruction: Instruction) -> Instruction:
+    shape = instruction.shape
+    first, *others = (builder.convert(operand, "f64") for operand in instruction.operands)
+    wide = first.shape
+    if instruction.opcode == "exp2":
+        result = builder.add("power", wide, builder.splat("f64", "2", shape.dims), first)
+    elif instruction.opcode == "log2":
+        ln2 = builder.splat("f64", literals.format_scalar(math.log(2)), shape.dims)
+        result = builder.add("divide", wide, builder.add("log", wide, first), ln2)
+    else:
+        result = builder.add("add", wide, builder.add("multiply", wide, first, others[0]), others[1])
+    return builder.convert(result, shape.dtype)
+
+
+def _with_equal_sizes(builder: Builder, instruction: Instruction) -> Instruction:
+    """XLA's verifier wants a scalar condition of a select spread out, although its parser takes one."""
+    if instruction.opcode in opcodes.TERNARY:
+        dims = instruction.shape.dims
+        instruction.operands = tuple(builder.broadcast(operand, dims, ()) for operand in instruction.operands)
+    return instruction
