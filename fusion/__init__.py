@@ -1,0 +1,43 @@
+"""Fuses the softmaxes and norms of an XLA program into Triton kernels.
+
+What this module exports is the public interface. The subpackages are private.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from fusion.hlo.errors import FusionError, HloError
+from fusion.hlo.ir import Module
+from fusion.hlo.parser import load, parse
+from fusion.passes.float_normalization import float_normalization
+from fusion.passes.pipeline import rewrite
+from fusion.report.report import Report, explain
+from fusion.target.devices import Device, get_device
+from fusion.target.support import Decision, is_triton_supported_instruction
+
+if TYPE_CHECKING:
+    from fusion.jax_api.jit import jit
+
+__all__ = [
+    "Decision",
+    "Device",
+    "FusionError",
+    "HloError",
+    "Module",
+    "Report",
+    "explain",
+    "float_normalization",
+    "get_device",
+    "is_triton_supported_instruction",
+    "jit",
+    "load",
+    "parse",
+    "rewrite",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "jit":  # on first use, because it imports JAX and Triton
+        from fusion.jax_api.jit import jit
+
+        return jit
+    raise AttributeError(f"module 'fusion' has no attribute {name!r}")

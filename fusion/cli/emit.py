@@ -1,0 +1,60 @@
+"""emit: print the kernels"""
+
+import argparse
+import sys
+from pathlib import Path
+
+from fusion.cli.common import add_file, chosen_device, write_file
+from fusion.emit.emitter import emit_kernel
+from fusion.emit.kernel import Kernel
+from fusion.hlo.errors import FusionError
+from fusion.hlo.parser import load
+from fusion.passes.pipeline import plan_module
+from fusion.target.devices import Device, is_nvidia
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_file(parser)
+    parser.add_argument("-o", "--output", type=Path, metavar="DIR", help="write one file per fusion")
+    parser.add_argument("--stage", choices=("python", "ttir", "asm"), default="python", help="asm is PTX or AMDGCN")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    device = chosen_device(arguments)
+    fusions = plan_module(load(arguments.file), device).fusions
+    if not fusions:
+        print("Nothing fuses; `fusion explain` says why.", file=sys.stderr)
+    stages: dict[str, dict[str, str]] = {}  # identical layers compile once
+    files: dict[str, str] = {}
+    for fusion in fusions:
+        kernel = emit_kernel(fusion.pattern, fusion.region, fusion.schedule, device)
+        if kernel.source not in stages:
+            stages[kernel.source] = _texts(kernel, arguments.stage, device)
+        files |= {fusion.name.replace(".", "_") + ending: text for ending, text in stages[kernel.source].items()}
+    if not arguments.output:
+        comment = "#" if arguments.stage == "python" else "//"
+        print("\n".join(f"{comment} {name}\n{text}" for name, text in files.items()), end="")
+        return 0
+    try:
+        arguments.output.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise FusionError(f"cannot make the folder {arguments.output}: {error.strerror}") from None
+    for name, text in files.items():
+        write_file(arguments.output / name, text)
+        print(arguments.output / name)
+    return 0
+
+
+def _texts(kernel: Kernel, stage: str, device: Device) -> dict[str, str]:
+    """By the ending of their file names. A compiled stage has a text for each launch."""
+    if stage == "python":
+        return {".py": kernel.source}
+    from fusion.runtime.compile import compile_launch  # imports Triton
+
+    suffix = "ttir" if stage == "ttir" else "ptx" if is_nvidia(device) else "amdgcn"
+    texts = {}
+    for index, launch in enumerate(kernel.launches):
+        compiled = compile_launch(kernel, launch, launch.configs[0], device)
+        ending = f".{index}.{suffix}" if len(kernel.launches) > 1 else f".{suffix}"
+        texts[ending] = compiled.ttir if stage == "ttir" else compiled.assembly
+    return texts

@@ -1,0 +1,24 @@
+"""rewrite: print the module with Triton fusions"""
+
+import argparse
+from pathlib import Path
+
+from fusion.cli.common import add_file, chosen_device, write_file
+from fusion.hlo.parser import load
+from fusion.passes.pipeline import PASSES, run_passes
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_file(parser)
+    parser.add_argument("-o", "--output", type=Path, metavar="OUT", help="write to a file")
+    parser.add_argument("--passes", default=",".join(PASSES), metavar="A,B", help="default: %(default)s")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    passes = arguments.passes.replace(",", " ").split()
+    text = str(run_passes(load(arguments.file), chosen_device(arguments), passes))
+    if arguments.output:
+        write_file(arguments.output, text)
+    else:
+        print(text, end="")
+    return 0

@@ -1,0 +1,44 @@
+"""verify: run each kernel against XLA on the original instructions"""
+
+import argparse
+from functools import partial
+
+from fusion.cli.common import add_file, chosen_device
+from fusion.hlo.parser import load
+from fusion.passes.pipeline import plan_module
+from fusion.report.report import tanh_entries
+from fusion.target.tanh import LIBRARY
+
+MISMATCH = 1
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_file(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    device = chosen_device(arguments)
+    plan = plan_module(load(arguments.file), device)
+    if not plan.fusions:
+        print("Nothing fuses, so there is nothing to verify; `fusion explain` says why.")
+        return 0
+    # These import JAX and Triton, which the other commands do without.
+    from fusion.runtime import gpu
+    from fusion.runtime.interpret import interpret
+    from fusion.runtime.verify import verify_plan
+
+    on_gpu = gpu.attached_architecture() == device.name
+    failures = 0
+    for fusion, verdict in verify_plan(plan, partial(gpu.run_on_gpu, device=device) if on_gpu else interpret):
+        rows, columns = fusion.region.space
+        ran = f"{rows}" if verdict.rows == rows else f"{verdict.rows} of {rows}"
+        outcome = (
+            f"MISMATCH: {verdict.mismatch}" if verdict.mismatch else f"ok, at {verdict.worst:.0%} of the tolerance"
+        )
+        fast = [entry.path for entry in tanh_entries(fusion, device) if entry.path != LIBRARY.instruction]
+        note = f" ({', '.join(fast)} modelled, not run)" if fast and not on_gpu else ""
+        print(f"{fusion.name}: {fusion.schedule.kind}, {ran} rows of {columns}: {outcome}{note}", flush=True)
+        failures += bool(verdict.mismatch)
+    where = f"on the attached {device.name}" if on_gpu else "in Triton's interpreter, not on a GPU"
+    print(f"{len(plan.fusions) - failures} of {len(plan.fusions)} kernels match XLA. They ran {where}.")
+    return MISMATCH if failures else 0

@@ -1,0 +1,1 @@
+"""The way in from JAX, and the way back out as custom calls."""

@@ -1,0 +1,59 @@
+"""`fusion.jit`."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from fusion.jax_api.fused_call import Options, fused_call_p
+from fusion.jax_api.substitute import Substitution
+from fusion.passes.plan import Plan
+from fusion.report.report import Report, report_of
+from fusion.runtime import jax_internals
+from fusion.target.devices import Device, as_device
+
+jax_internals.hide_from_user_lines(str(Path(__file__).parent))
+
+
+def jit(
+    fn: Callable[..., Any] | None = None,
+    /,
+    *,
+    device: Device | str | None = None,
+    fast_math: bool = False,
+    interpret: bool = False,
+    **jax_jit_options: Any,
+) -> Any:
+    """`jax.jit`, with softmaxes and norms as Triton kernels.
+
+    Args:
+        fn: the function. Without it, the result is a decorator.
+        device: the GPU to compile for, such as "h100". The default is the attached one, else sm_90.
+        fast_math: allow an approximate tanh.
+        interpret: run the kernels in Triton's interpreter, on any platform. Slow; for checking values.
+        **jax_jit_options: passed to `jax.jit`.
+
+    Returns:
+        What `jax.jit` returns, with one more method: `explain(*args, **kwargs)` reports what fuses.
+    """
+    if fn is None:
+        return functools.partial(jit, device=device, fast_math=fast_math, interpret=interpret, **jax_jit_options)
+    options = Options(None if device is None else as_device(device), fast_math, interpret)
+
+    @functools.wraps(fn, updated=())
+    def carried(*args: Any, **kwargs: Any) -> Any:
+        # Traced arguments become constants of the jaxpr, and static ones stay what they are.
+        traced, shapes = jax.make_jaxpr(functools.partial(fn, *args, **kwargs), return_shape=True)()
+        results = jax_internals.bind_call(fused_call_p, traced, options=options)
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+    def explain(*args: Any, **kwargs: Any) -> Report:
+        plan = Plan(options.target())
+        Substitution(plan, interpret).apply(jax.jit(fn, **jax_jit_options).trace(*args, **kwargs).jaxpr, False)
+        return report_of(plan)
+
+    jitted: Any = jax.jit(carried, **jax_jit_options)
+    jitted.explain = explain
+    return jitted

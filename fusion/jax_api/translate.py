@@ -1,0 +1,226 @@
+"""A flat jaxpr as a computation of the IR. What has no plain counterpart there is an opaque instruction."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax.extend.core as jex
+import numpy as np
+from jax import lax
+
+from fusion.hlo import dtypes, reducers
+from fusion.hlo.builder import Builder
+from fusion.hlo.ir import Computation, Instruction, integer_list
+from fusion.hlo.literals import format_scalar
+from fusion.hlo.shape import Shape
+from fusion.jax_api.flatten import Atom
+from fusion.match.picks import FILLS_WITH_NAN
+from fusion.runtime import jax_internals
+from fusion.runtime.arrays import numpy_dtype
+
+_HLO_TYPES = {dtypes.numpy_name(dtype): dtype for dtype in dtypes.ARRAY_TYPES}
+_SAME_NAME = """
+    abs acos acosh add and asin asinh atan2 atanh cbrt ceil clamp cosh erf exp2 floor fma log log2 logistic not
+    or rsqrt sign sinh sqrt tan tanh xor
+"""
+_ELEMENTWISE = {name: name for name in _SAME_NAME.split()} | {
+    "add_any": "add",
+    "bitcast_convert_type": "bitcast-convert",
+    "clz": "count-leading-zeros",
+    "convert_element_type": "convert",
+    "cos": "cosine",
+    "div": "divide",
+    "exp": "exponential",
+    "expm1": "exponential-minus-one",
+    "is_finite": "is-finite",
+    "log1p": "log-plus-one",
+    "max": "maximum",
+    "min": "minimum",
+    "mul": "multiply",
+    "neg": "negate",
+    "population_count": "popcnt",
+    "pow": "power",
+    "reduce_precision": "reduce-precision",
+    "rem": "remainder",
+    "shift_left": "shift-left",
+    "shift_right_arithmetic": "shift-right-arithmetic",
+    "shift_right_logical": "shift-right-logical",
+    "sin": "sine",
+    "sub": "subtract",
+}
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+_REDUCTIONS = {
+    f"reduce_{name}": combiner
+    for name, combiner in zip(("sum", "prod", "max", "min", "and", "or", "xor"), reducers.COMBINERS, strict=True)
+}
+_RESHAPES = ("reshape", "squeeze", "expand_dims", "stop_gradient", "name", "pvary")
+# Never fused, but the matcher weighs and explains them as it does their counterparts in HLO.
+_OPAQUE_OPCODES = {
+    **{name: name for name in ("gather", "pad", "slice", "sort", "while")},
+    **dict.fromkeys(("psum", "psum_invariant", "pmax", "pmin"), "all-reduce"),
+    **dict.fromkeys(("jit", "remat2", "shard_map"), "call"),
+    "cond": "conditional",
+    "conv_general_dilated": "convolution",
+    "dot_general": "dot",
+    "dynamic_slice": "dynamic-slice",
+    "dynamic_update_slice": "dynamic-update-slice",
+    "optimization_barrier": "opt-barrier",
+    "rev": "reverse",
+    "scan": "while",
+}
+
+
+class Translation:
+    def __init__(self, jaxpr: jex.Jaxpr) -> None:
+        self._builder = Builder()
+        self._instructions: dict[jex.Var, Instruction] = {}
+        self.atoms: list[tuple[Atom, Instruction]] = []  # every value of the jaxpr
+        for number, variable in enumerate([*jaxpr.constvars, *jaxpr.invars]):
+            self._define(variable, self._builder.parameter(number, _shape(variable.aval), "input"))
+        last_effect: tuple[Instruction, ...] = ()
+        for equation in jaxpr.eqns:
+            first = len(self._builder.instructions)
+            operands = [self._read(atom) for atom in equation.invars]
+            instruction = self._plain(equation, operands) or self._opaque(equation, operands)
+            if equation.effects:  # so that no kernel needs them in another order
+                instruction.control_predecessors, last_effect = last_effect, (instruction,)
+            for index, variable in enumerate(equation.outvars):
+                is_element = instruction.shape.dtype == "tuple"
+                self._define(
+                    variable,
+                    self._builder.element(instruction, index, instruction.name) if is_element else instruction,
+                )
+            source = jax_internals.user_line(equation)
+            for added in self._builder.instructions[first:]:
+                added.source = source
+        root = self._builder.tuple_of([self._read(atom) for atom in jaxpr.outvars])
+        self.computation = Computation("jaxpr", self._builder.instructions, root)
+
+    def _define(self, variable: jex.Var, instruction: Instruction) -> None:
+        self._instructions[variable] = instruction
+        self.atoms.append((variable, instruction))
+
+    def _read(self, atom: Atom) -> Instruction:
+        if not isinstance(atom, jex.Literal):
+            return self._instructions[atom]
+        constant = self._builder.add("constant", _shape(atom.aval))
+        constant.literal = "{...}"
+        if constant.shape.size == 1 and constant.shape.is_array and constant.shape.dtype not in dtypes.COMPLEX:
+            constant.literal = format_scalar(np.asarray(atom.val, numpy_dtype(constant.shape.dtype)).item())
+        self.atoms.append((atom, constant))
+        return constant
+
+    def _plain(self, equation: jex.JaxprEqn, operands: list[Instruction]) -> Instruction | None:
+        if len(equation.outvars) != 1 or equation.effects or jax_internals.is_placed(equation):
+            return None
+        shape = _shape(equation.outvars[0].aval)
+        if not all(value.is_array for value in (shape, *(operand.shape for operand in operands))):
+            return None
+
+        def add(opcode: str, *inputs: Instruction, **attributes: str) -> Instruction:
+            return self._builder.add(opcode, shape, *inputs, name=equation.primitive.name, **attributes)
+
+        return self._elementwise(equation, operands, shape, add) or self._structural(equation, operands, shape, add)
+
+    def _elementwise(
+        self,
+        equation: jex.JaxprEqn,
+        operands: list[Instruction],
+        shape: Shape,
+        add: Callable[..., Instruction],
+    ) -> Instruction | None:
+        name, params = equation.primitive.name, equation.params
+        if params.get("accuracy") is not None or any(o.shape.rank not in (0, shape.rank) for o in operands):
+            return None
+
+        def spread(*values: Instruction) -> list[Instruction]:
+            """JAX's operations broadcast scalars and axes of size 1 by themselves."""
+            return [self._builder.broadcast(value, shape.dims, range(value.shape.rank)) for value in values]
+
+        if name == "bitcast_convert_type" and operands[0].shape.dims != shape.dims:
+            return None
+        if name in _ELEMENTWISE:
+            bits = {key: str(params[key]) for key in ("exponent_bits", "mantissa_bits") if key in params}
+            return add(_ELEMENTWISE[name], *spread(*operands), **bits)
+        if name in _COMPARISONS:
+            return add("compare", *spread(*operands), direction=name.upper())
+        if name == "select_n" and len(operands) == 3 and operands[0].shape.dtype == "pred":
+            return add("select", *spread(operands[0], operands[2], operands[1]))
+        if name == "square" or (name == "integer_pow" and params["y"] == 2):
+            return add("multiply", operands[0], operands[0])
+        if name == "integer_pow" and shape.dtype in dtypes.FLOATS and abs(params["y"]) <= 8:  # exact in any float
+            return add("power", operands[0], self._builder.splat(shape.dtype, str(params["y"]), shape.dims))
+        if name == "round":
+            to_even = params["rounding_method"] == lax.RoundingMethod.TO_NEAREST_EVEN
+            return add("round-nearest-even" if to_even else "round-nearest-afz", *operands)
+        return None
+
+    def _structural(
+        self,
+        equation: jex.JaxprEqn,
+        operands: list[Instruction],
+        shape: Shape,
+        add: Callable[..., Instruction],
+    ) -> Instruction | None:
+        name, params = equation.primitive.name, equation.params
+        if name in _RESHAPES and (name != "reshape" or params["dimensions"] is None):
+            return add("reshape", *operands)
+        if name == "broadcast_in_dim":
+            return add("broadcast", *operands, dimensions=integer_list(params["broadcast_dimensions"]))
+        if name == "transpose":
+            return add("transpose", *operands, dimensions=integer_list(params["permutation"]))
+        if name == "iota":
+            return add("iota", iota_dimension=str(params["dimension"]))
+        if name == "concatenate":
+            return add("concatenate", *operands, dimensions=integer_list([params["dimension"]]))
+        if name in _REDUCTIONS:
+            start = self._builder.scalar(
+                shape.dtype, format_scalar(reducers.neutral_value(_REDUCTIONS[name], shape.dtype))
+            )
+            reduce = add("reduce", *operands, start, dimensions=integer_list(params["axes"]))
+            reduce.called = {"to_apply": (reducers.make_reducer(_REDUCTIONS[name], shape.dtype),)}
+            return reduce
+        if name == "gather" and (attributes := _gather_attributes(params, operands[1].shape)):
+            return add("gather", *operands, **attributes)
+        if name == "scatter-add" and (attributes := _scatter_attributes(params, operands[1].shape)):
+            scatter = add("scatter", *operands, **attributes)
+            scatter.called = {"to_apply": (reducers.make_reducer("add", shape.dtype),)}
+            return scatter
+        return None
+
+    def _opaque(self, equation: jex.JaxprEqn, operands: list[Instruction]) -> Instruction:
+        name, shapes = equation.primitive.name, [_shape(variable.aval) for variable in equation.outvars]
+        shape = shapes[0] if len(shapes) == 1 else Shape.tuple_of(shapes)
+        # The number keeps two opaque instructions from ever being taken for duplicates.
+        number = str(len(self._builder.instructions))
+        return self._builder.add(_OPAQUE_OPCODES.get(name, "custom-call"), shape, *operands, name=name, equation=number)
+
+
+def _shape(aval: Any) -> Shape:
+    """Keys, references, tokens and arrays of symbolic size are opaque."""
+    is_array = type(aval).__name__ == "ShapedArray" and all(isinstance(size, int) for size in aval.shape)
+    dtype = _HLO_TYPES.get(aval.dtype.name) if is_array else None
+    return Shape(dtype, tuple(aval.shape)) if dtype else Shape("opaque")
+
+
+def _gather_attributes(params: dict[str, Any], indices: Shape) -> dict[str, str] | None:
+    numbers, mode = params["dimension_numbers"], params["mode"]
+    attributes = {
+        "slice_sizes": integer_list(params["slice_sizes"]),
+        "index_vector_dim": str(indices.rank - 1),
+    }
+    attributes |= {field: integer_list(axes) for field, axes in numbers._asdict().items()}
+    if mode in (lax.GatherScatterMode.CLIP, lax.GatherScatterMode.PROMISE_IN_BOUNDS):
+        return attributes
+    fill = params["fill_value"]
+    if mode == lax.GatherScatterMode.FILL_OR_DROP and isinstance(fill, float | np.floating) and math.isnan(fill):
+        return attributes | {FILLS_WITH_NAN: "true"}
+    return None
+
+
+def _scatter_attributes(params: dict[str, Any], indices: Shape) -> dict[str, str] | None:
+    if params["mode"] not in (lax.GatherScatterMode.FILL_OR_DROP, lax.GatherScatterMode.PROMISE_IN_BOUNDS):
+        return None
+    attributes = {field: integer_list(axes) for field, axes in params["dimension_numbers"]._asdict().items()}
+    attributes["input_batching_dims"] = attributes.pop("operand_batching_dims")
+    return attributes | {"index_vector_dim": str(indices.rank - 1)}

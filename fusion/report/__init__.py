@@ -1,0 +1,1 @@
+"""What fused, what did not, and why."""
