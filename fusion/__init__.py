@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from fusion.hlo.errors import FusionError, HloError
 from fusion.hlo.ir import Module
-from fusion.hlo.parser import load, parse
+from fusion.hlo.parser import parse
+from fusion.inputs.load import load
 from fusion.passes.float_normalization import float_normalization
 from fusion.passes.pipeline import rewrite
 from fusion.report.report import Report, explain

@@ -8,7 +8,7 @@ from fusion.cli.common import add_file, chosen_device, write_file
 from fusion.emit.emitter import emit_kernel
 from fusion.emit.kernel import Kernel
 from fusion.hlo.errors import FusionError
-from fusion.hlo.parser import load
+from fusion.inputs.load import load
 from fusion.passes.pipeline import plan_module
 from fusion.target.devices import Device, is_nvidia
 

@@ -3,7 +3,7 @@
 import argparse
 
 from fusion.cli.common import add_file, chosen_device
-from fusion.hlo.parser import load
+from fusion.inputs.load import load
 from fusion.report.report import explain
 
 

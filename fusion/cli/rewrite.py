@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from fusion.cli.common import add_file, chosen_device, write_file
-from fusion.hlo.parser import load
+from fusion.inputs.load import load
 from fusion.passes.pipeline import PASSES, run_passes
 
 

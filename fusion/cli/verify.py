@@ -4,7 +4,7 @@ import argparse
 from functools import partial
 
 from fusion.cli.common import add_file, chosen_device
-from fusion.hlo.parser import load
+from fusion.inputs.load import load
 from fusion.passes.pipeline import plan_module
 from fusion.report.report import tanh_entries
 from fusion.target.tanh import LIBRARY

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from fusion.hlo.excerpt import excerpt, printable
+
 
 class FusionError(ValueError):
     """Bad input or usage. The message is meant for the user."""
@@ -14,11 +16,19 @@ class Location:
 
 
 class HloError(FusionError):
-    """A fault in HLO text, shown as `file:line:column: cause`."""
+    """A fault in an input, shown as `file:line:column: cause`."""
+
+    excerpt = ""  # the line, and a caret under the column
 
     def __init__(self, file: str, line: int, column: int, cause: str) -> None:
         super().__init__(file, line, column, cause)
         self.file, self.line, self.column, self.cause = file, line, column, cause
 
+    def quote(self, text: str) -> "HloError":
+        """Attach the faulty line of the text that was read. Tracebacks show it too."""
+        self.excerpt = excerpt(text, self.line, self.column)
+        self.add_note(self.excerpt)
+        return self
+
     def __str__(self) -> str:
-        return f"{self.file}:{self.line}:{self.column}: {self.cause}"
+        return printable(f"{self.file}:{self.line}:{self.column}: {self.cause}")

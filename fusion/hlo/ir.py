@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import lru_cache
 from typing import TypeVar
 
 from fusion.hlo import opcodes
@@ -122,6 +122,7 @@ class Module:
     entry: Computation
     attributes: Mapping[str, str] = field(default_factory=dict)
     stack_frame_tables: str = ""  # as written
+    file: str = "<module>"  # what its instructions' locations refer to
 
     @staticmethod
     def of(entry: Computation) -> "Module":
@@ -170,9 +171,9 @@ def integer_list(values: Sequence[int]) -> str:
     return "{" + ",".join(map(str, values)) + "}"
 
 
-@cache
+@lru_cache(maxsize=4096)
 def _integers(text: str) -> tuple[int, ...]:
-    return tuple(int(number) for number in re.findall(r"/\*.*?\*/|(-?\d+)", text) if number)
+    return tuple(int(number) for number in re.findall(r"/\*.*?\*/|(-?\d{1,30})", text) if number)
 
 
 def _calling(computation: Computation, callees: Mapping[Computation, Computation]) -> Computation:

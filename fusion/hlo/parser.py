@@ -1,19 +1,18 @@
 """HLO text to the IR."""
 
-import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import TypeVar
 
-from fusion.hlo.errors import FusionError
+from fusion.hlo.errors import HloError
 from fusion.hlo.inference import ShapeError, agree, infer_shape
 from fusion.hlo.ir import CALLEE_LISTS, Computation, Instruction, Module
+from fusion.hlo.limits import MOST_INSTRUCTIONS, MOST_NESTING, MOST_TUPLE_LEAVES
 from fusion.hlo.names import Names
 from fusion.hlo.scanner import Scanner
 from fusion.hlo.shape import Shape
-from fusion.hlo.shape_parser import MAX_NESTING, SHAPE_START, ShapeParser
+from fusion.hlo.shape_parser import SHAPE_START, ShapeParser
 from fusion.hlo.source_map import SourceMap
 from fusion.hlo.verifier import located, verify_module
 
@@ -25,33 +24,27 @@ _OPCODE = re.compile(r"([a-z][a-z0-9\-]*+)\s*(?=\()")
 _ATTRIBUTE = re.compile(rf"({_IDENTIFIER})\s*=", re.ASCII)
 _MODULE = re.compile(r"HloModule\b")
 _ENTRY = re.compile(r"ENTRY\b")
+_HEADLESS_START = re.compile(rf"ENTRY\b|FileNames\b|%?{_IDENTIFIER}\s*(?:[{{/]|\(\s*(?:\)|%?{_IDENTIFIER}\s*:))")
 _NUMBER = re.compile(r"\d{1,9}", re.ASCII)
 
 _CALLEE_ATTRIBUTES = frozenset(
     {"body", "calls", "condition", "false_computation", "scatter", "select", "to_apply", "true_computation"}
 )
 _UNKNOWN = Shape("opaque")
+_ARRAY_TYPE = re.compile(r"\b\w+\[[\d,]*\]")
+_TOO_MANY = f"the module has more than {MOST_INSTRUCTIONS:,} instructions, which is the limit"
 
 Item = TypeVar("Item")
 
 
-def parse(text: str) -> Module:
-    """Read HLO text. A fault raises HloError."""
-    return _parse(text, "<string>")
-
-
-def load(path: str | os.PathLike[str]) -> Module:
-    """Read a file of HLO text. A fault in it raises HloError."""
+def parse(text: str, file: str = "<string>") -> Module:
+    """Read HLO text. A fault raises HloError, which names `file`."""
+    text = text.removeprefix("\ufeff")
     try:
-        text = Path(path).read_text(encoding="utf-8-sig", errors="replace")
-    except OSError as error:
-        raise FusionError(f"{path}: {error.strerror}") from None
-    return _parse(text, str(path))
-
-
-def _parse(text: str, file: str) -> Module:
-    module = _Parser(text.removeprefix("\ufeff"), file).module()
-    verify_module(module, file)
+        module = _Parser(text, file).module()
+        verify_module(module)
+    except HloError as error:
+        raise error.quote(text) from None
     return module
 
 
@@ -72,23 +65,31 @@ class _Parser:
         self._computations: dict[str, Computation] = {}
         self._in_order: list[Computation] = []
         self._body = _Body()
-        self._nesting = 0
+        self._nesting = self._instructions = 0
+        self._name = ""  # of the computation being read
 
     def module(self) -> Module:
         scanner = self._scanner
         if scanner.at_end:
             raise scanner.error("there is no HLO here: the file is empty", 0)
         if "\0" in scanner.text[:256]:
-            raise scanner.error("this is not UTF-8 text: it may be UTF-16, a proto or compressed", 0)
+            cause = "this is not UTF-8 text, gzip or an HLO proto; if it is UTF-16 or an archive, convert or unpack it"
+            raise scanner.error(cause, 0)
+        if scanner.text.count(" = ") > MOST_INSTRUCTIONS:  # spares reading a million of them first
+            raise scanner.error(_TOO_MANY, 0)
         name, attributes = "", {}
         if scanner.match(_MODULE):
             name = scanner.require(_NAME, "the module's name")[1]
             scanner.take(":")
             attributes = self._plain_attributes()
+        elif not scanner.peek(_HEADLESS_START):
+            raise self._not_hlo()
         self._sources = SourceMap(scanner)
         entry = None
         while True:
             start = scanner.position
+            if scanner.peek(_MODULE):
+                raise scanner.error("a second module starts here; save each in its own file")
             is_entry = scanner.match(_ENTRY)
             computation = self._computation()
             if is_entry and entry:
@@ -96,20 +97,31 @@ class _Parser:
             entry = computation if is_entry else entry
             if scanner.at_end:
                 break
+        if not entry and not _fits(computation, attributes.get("entry_computation_layout")):
+            raise scanner.expected("the ENTRY computation")
         entry = entry or computation
-        return Module(name or f"module_{entry.name}", self._in_order, entry, attributes, self._sources.text)
+        name = name or f"module_{entry.name}"
+        return Module(name, self._in_order, entry, attributes, self._sources.text, scanner.file)
+
+    def _not_hlo(self) -> HloError:
+        scanner = self._scanner
+        if scanner.sees("'HloModule") or scanner.sees('"HloModule'):
+            return scanner.error("this is a quoted string; save the text itself, as print() shows it")
+        if scanner.sees("hlo_module {") or scanner.sees("name:"):
+            return scanner.error("this is a proto in text form; bring the dump's .txt or .pb file")
+        if (start := scanner.text.find("HloModule ", scanner.position)) >= 0:
+            return scanner.error(f"this is not HLO text; remove what precedes line {scanner.location(start).line}")
+        return scanner.error("this is not HLO text, which starts with 'HloModule'")
 
     def _computation(self) -> Computation:
         scanner, start = self._scanner, self._scanner.position
-        name = scanner.require(_NAME, "a computation")[1]
+        name = self._name = scanner.require(_NAME, "a computation")[1]
         if name in self._computations:
             raise scanner.error(f"the computation '{name}' is already defined", start)
         if scanner.sees("("):  # the signature repeats what the parameters and the root say
             scanner.group()
             scanner.expect("->", "after the parameters")
             self._shapes.parse()
-        if not self._computations and not scanner.sees("{") and not _MODULE.search(scanner.text):
-            raise scanner.error("this is not HLO text, which starts with 'HloModule'", start)
         computation = self._computations[name] = self._braced_computation(name)
         computation.attributes = self._plain_attributes()
         return computation
@@ -141,8 +153,11 @@ class _Parser:
     def _instruction(self, name: str, start: int, shape: Shape | None = None) -> Instruction:
         scanner = self._scanner
         self._nesting += 1
-        if self._nesting > MAX_NESTING:
-            raise scanner.error(f"instructions nest more than {MAX_NESTING} deep")
+        self._instructions += 1
+        if self._nesting > MOST_NESTING:
+            raise scanner.error(f"instructions nest more than {MOST_NESTING} deep")
+        if self._instructions > MOST_INSTRUCTIONS:
+            raise scanner.error(_TOO_MANY, start)
         if shape is None and scanner.peek(SHAPE_START):
             shape = self._shapes.parse()
         opcode = scanner.require(_OPCODE, "an opcode and its operands" if shape else "a shape")[1]
@@ -168,6 +183,7 @@ class _Parser:
         try:
             if (shape := infer_shape(instruction)) is None:
                 raise ShapeError("write its shape before the opcode")
+            _check_extent(shape)
         except ShapeError as error:
             raise located(error, instruction, self._scanner.file) from None
         instruction.shape = shape
@@ -194,6 +210,8 @@ class _Parser:
     def _named_operand(self) -> Instruction:
         match = self._scanner.require(_OPERAND, "an operand")
         if (operand := self._body.by_name.get(match[1])) is None:
+            if match.end() == len(self._scanner.text):
+                raise self._scanner.expected("the rest of the operands")
             raise self._undefined("operand", match, r"\s*=", "a cycle, or instructions out of order")
         for index in match[2].split("#")[1:]:  # `t#0` is short for a get-tuple-element
             if (operand, index) not in self._body.elements:
@@ -210,13 +228,18 @@ class _Parser:
         if self._scanner.sees("{"):
             return self._braced_computation("_")
         match = self._scanner.require(_NAME, "the name of a computation")
+        if match[1] == self._name:
+            raise self._scanner.error(f"'{match[1]}' calls itself, and HLO has no recursion", match.start())
         if match[1] not in self._computations:
             raise self._undefined("computation", match, r"\s*[({]", "recursion, or computations out of order")
         return self._computations[match[1]]
 
-    def _undefined(self, kind: str, use: re.Match[str], definition_tail: str, hint: str) -> FusionError:
+    def _undefined(self, kind: str, use: re.Match[str], definition_tail: str, hint: str) -> HloError:
         definition = rf"^[ \t]*(?:ROOT\s+|ENTRY\s+)?%?{re.escape(use[1])}{definition_tail}"
-        if re.search(definition, self._scanner.text, re.MULTILINE):
+        text = self._scanner.text
+        # An operand can only be defined in the rest of its own computation.
+        end = text.find("\n}", use.end()) if kind == "operand" else -1
+        if re.search(definition, text[text.rfind("\n", 0, use.start()) + 1 : end], re.MULTILINE):
             cause = f"the {kind} '{use[1]}' is used before it is defined here ({hint})"
         else:
             cause = f"unknown {kind} '{use[1]}'"
@@ -258,3 +281,23 @@ class _Parser:
                 self._scanner.expect(",", "between the names")
             items.append(item())
         return tuple(items)
+
+
+def _fits(computation: Computation, entry_layout: str | None) -> bool:
+    """Whether a computation can be the entry. A file that is cut short may well end after a reducer."""
+    if entry_layout is None:
+        return True
+    shapes = " ".join(str(value.shape) for value in (*computation.parameters, computation.root))
+    return _ARRAY_TYPE.findall(shapes) == _ARRAY_TYPE.findall(entry_layout)
+
+
+def _check_extent(shape: Shape) -> None:
+    """A few lines of `t2 = tuple(t1, t1)` can imply a shape that no written one could match."""
+    level, count = shape.elements, 0
+    for _ in range(MOST_NESTING):
+        count += sum(len(element.elements) or 1 for element in level)
+        if count > MOST_TUPLE_LEAVES:
+            raise ShapeError(f"its inferred shape has more than {MOST_TUPLE_LEAVES:,} parts")
+        if not (level := tuple(inner for element in level for inner in element.elements)):
+            return
+    raise ShapeError(f"tuples nest more than {MOST_NESTING} deep")

@@ -1,18 +1,18 @@
 """A cursor over HLO text that knows its comments, strings and brackets."""
 
 import re
-from bisect import bisect_right
 
 from fusion.hlo.errors import HloError, Location
+from fusion.hlo.limits import MOST_BRACKETS
 
 STRING = r'"(?:[^"\\]++|\\.)*+"'
 _COMMENT = r"//[^\n]*+|/\*.*?\*/"
 _BLANK = re.compile(rf"(?:\s++|{_COMMENT})*+", re.DOTALL)
-_BRACKET_OR_STRING = re.compile(rf'{STRING}|{_COMMENT}|["()\[\]{{}}]', re.DOTALL)
+_BRACKET_OR_STRING = re.compile(rf'{STRING}|{_COMMENT}|/\*|["()\[\]{{}}]', re.DOTALL)
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}
 _FLAT_GROUP = re.compile(rf'\{{(?:[^"/()\[\]{{}}]++|{STRING})*+\}}', re.DOTALL)
 _VALUE_PIECE = re.compile(rf'{STRING}|(?:[^\s,"/()\[\]{{}}]|/(?![/*]))++', re.DOTALL)
-_MESH_CONTINUATION = re.compile(r"\s*(?:,\s*device_ids\s*=\s*\(?[^{]*)?(?=\{)")
+_MESH_CONTINUATION = re.compile(r"\s*+(?:,\s*device_ids\s*=\s*\(?[^{]*+)?(?=\{)")
 
 
 class Scanner:
@@ -20,7 +20,7 @@ class Scanner:
 
     def __init__(self, text: str, file: str) -> None:
         self.text, self.file = text, file
-        self._line_starts = [0, *(match.end() for match in re.finditer("\n", text))]
+        self._located, self._line, self._line_start = 0, 1, 0  # where the last count of lines stopped
         self.position = 0
         self.move_to(0)
 
@@ -88,8 +88,15 @@ class Scanner:
         return self.text[start:end]
 
     def location(self, position: int) -> Location:
-        line = bisect_right(self._line_starts, position)
-        return Location(line, position - self._line_starts[line - 1] + 1)
+        text, last = self.text, self._located
+        if position < last:
+            self._line -= text.count("\n", position, last)
+            self._line_start = text.rfind("\n", 0, position) + 1
+        elif breaks := text.count("\n", last, position):
+            self._line += breaks
+            self._line_start = text.rfind("\n", last, position) + 1
+        self._located = position
+        return Location(self._line, position - self._line_start + 1)
 
     def error(self, cause: str, position: int | None = None) -> HloError:
         location = self.location(self.position if position is None else position)
@@ -98,6 +105,8 @@ class Scanner:
     def expected(self, what: str) -> HloError:
         if self.at_end:
             return self.error(f"the file ends where {what} should follow", len(self.text.rstrip()))
+        if self.sees("/*"):
+            return self.error("this comment is never closed")
         found = self.text[self.position : self.position + 24].split()[0]
         return self.error(f"expected {what}, found {found!r}")
 
@@ -109,8 +118,10 @@ class Scanner:
             token = match[0]
             if token in _CLOSERS:
                 opened.append(match.start())
-            elif token == '"':
-                raise self.error("this string is never closed", match.start())
+                if len(opened) > MOST_BRACKETS:
+                    raise self.error(f"brackets nest more than {MOST_BRACKETS:,} deep", match.start())
+            elif token in ('"', "/*"):
+                raise self.error(f"this {'comment' if token == '/*' else 'string'} is never closed", match.start())
             elif len(token) == 1:
                 opener = opened.pop()
                 if token != _CLOSERS[self.text[opener]]:

@@ -8,8 +8,9 @@ from fusion.hlo.inference import ShapeError, agree, check_axes, infer_shape, sam
 from fusion.hlo.ir import Computation, Instruction, Module
 
 
-def verify_module(module: Module, file: str = "<module>") -> None:
+def verify_module(module: Module) -> None:
     """Raise HloError at the first fault."""
+    file = module.file
     for computation in module.computations:
         defined: set[Instruction] = set()
         names: set[str] = set()
@@ -69,6 +70,11 @@ def _check_reshape(instruction: Instruction) -> None:
         raise _mismatch(instruction)
 
 
+def _check_bitcast(instruction: Instruction) -> None:
+    if instruction.shape.is_array != instruction.operands[0].shape.is_array:
+        raise _mismatch(instruction)
+
+
 def _check_convert(instruction: Instruction) -> None:
     if not instruction.shape.is_array or not same_dims(instruction.operands[0].shape, instruction.shape):
         raise _mismatch(instruction)
@@ -104,6 +110,7 @@ def _check_constant(instruction: Instruction) -> None:
 
 
 _CHECKS: dict[str, Callable[[Instruction], None]] = {
+    "bitcast": _check_bitcast,
     "bitcast-convert": _check_bitcast_convert,
     "broadcast": _check_broadcast,
     "compare": _check_compare,

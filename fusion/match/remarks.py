@@ -7,7 +7,7 @@ from fusion.hlo.ir import Instruction
 
 
 class Code(StrEnum):
-    """Stable: programs read these. docs/commands.md explains each."""
+    """Stable: programs read these. docs/remarks.md explains each."""
 
     NO_DIAMOND = "no-diamond"
     CROSS_TENSOR = "cross-tensor"
@@ -19,6 +19,8 @@ class Code(StrEnum):
     ANNOTATED = "annotated"
     EMPTY = "empty"
     NESTED = "nested"
+    ALREADY_FUSED = "already-fused"
+    ALREADY_SPLIT = "already-split"
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from fusion.hlo.errors import FusionError
 from fusion.hlo.ir import Module
+from fusion.hlo.optimized import is_optimized
 from fusion.passes.float_normalization import float_normalization
 from fusion.passes.fuse import fuse
 from fusion.passes.inline import inline
@@ -28,18 +29,24 @@ def run_passes(module: Module, device: Device, passes: Sequence[str] = PASSES) -
     """
     if unknown := [name for name in passes if name not in PASSES]:
         raise FusionError(f"unknown pass {unknown[0]!r}; the passes are {', '.join(PASSES)}")
-    if "inline" in passes:
-        module = inline(module)
-    if "simplify" in passes:
-        module = simplify(module)
     normalizes = "float_normalization" in passes
     if "fuse" in passes:
-        return fuse(module, Plan(device, normalizes))
+        plan = Plan(device, normalizes)
+        fused = fuse(_prepared(module, passes, open_fusions=True), plan)
+        # XLA's own fusions are given up only for something in return.
+        return fused if plan.fusions or not is_optimized(module) else _prepared(module, passes, open_fusions=False)
+    module = _prepared(module, passes, open_fusions=False)
     return float_normalization(module, lambda i: stays_narrow(i, device)) if normalizes else module
 
 
 def plan_module(module: Module, device: Device, forced_kind: Kind | None = None) -> Plan:
     """The fusions that `rewrite` makes, without making them."""
-    plan = Plan(device, forced_kind=forced_kind)
-    plan.add_module(simplify(inline(module)))
+    plan = Plan(device, forced_kind=forced_kind, optimized=is_optimized(module))
+    plan.add_module(_prepared(module, PASSES, open_fusions=True))
     return plan
+
+
+def _prepared(module: Module, passes: Sequence[str], open_fusions: bool) -> Module:
+    if "inline" in passes:
+        module = inline(module, open_fusions)
+    return simplify(module) if "simplify" in passes else module

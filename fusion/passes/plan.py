@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field
 
 from fusion.hlo import opcodes
-from fusion.hlo.ir import Computation, Module, reachable_computations
+from fusion.hlo.ir import Computation, Instruction, Module, reachable_computations
 from fusion.hlo.names import Names
+from fusion.hlo.optimized import earlier_stage, is_triton_fusion
 from fusion.match.matcher import find_regions, is_real_reduction
 from fusion.match.patterns import pattern_name
 from fusion.match.region import Match, Region
@@ -31,6 +32,9 @@ class Plan:
     forced_kind: Kind | None = None  # for tests of each schedule
     fusions: list[Fusion] = field(default_factory=list)
     missed: list[Missed] = field(default_factory=list)
+    module_name: str = ""
+    optimized: bool = False  # by XLA, before the module reached us
+    computations: list[Computation] = field(default_factory=list)  # where the fusions and misses lie
     _names: Names = field(default_factory=Names)
 
     def add_computation(self, computation: Computation) -> list[Fusion]:
@@ -42,12 +46,13 @@ class Plan:
             name = self._names.fresh(f"triton_{pattern.replace('-', '_')}")
             fusions.append(Fusion(name, pattern, match, region, choose_schedule(region, self.device, self.forced_kind)))
         self.fusions += fusions
-        self.missed += missed
+        self.missed += _with_split_reductions(missed) if self.optimized else missed
+        self.computations.append(computation)
         return fusions
 
     def add_module(self, module: Module) -> dict[str, list[Fusion]]:
         """The fusions of each computation, by its name."""
-        computations = reachable_computations(module.entry)
+        self.module_name, computations = module.name, reachable_computations(module.entry)
         for computation in computations:
             self._names.reserve(instruction.name for instruction in computation.instructions)
         closed = _closed_computations(computations)
@@ -56,6 +61,7 @@ class Plan:
             if computation in closed:
                 reductions = filter(is_real_reduction, computation.instructions)
                 self.missed += [Missed(reduce, closed[computation]) for reduce in reductions]
+                self.computations.append(computation)
             else:
                 fusions[computation.name] = self.add_computation(computation)
         return fusions
@@ -71,9 +77,28 @@ def _closed_computations(computations: list[Computation]) -> dict[Computation, O
         for caller in computation.instructions:
             obstacle = closed.get(computation)
             if caller.called and not obstacle and caller.opcode not in opcodes.CONTROL_FLOW:
-                reason = f"it is inside the {caller.opcode} {caller.name}, which cannot launch a kernel"
-                hint = "; bring the dump from before optimisation" if caller.opcode == "fusion" else ""
-                obstacle = Obstacle(Code.NESTED, reason + hint, caller)
+                obstacle = _inside(caller)
             if obstacle:
                 closed |= {callee: closed.get(callee, obstacle) for callee in caller.callees}
     return closed
+
+
+def _inside(caller: Instruction) -> Obstacle:
+    if is_triton_fusion(caller):
+        return Obstacle(Code.ALREADY_FUSED, f"it is already in the Triton fusion {caller.name}", caller)
+    return Obstacle(
+        Code.NESTED, f"it is inside the {caller.opcode} {caller.name}, which cannot launch a kernel", caller
+    )
+
+
+def _with_split_reductions(missed: list[Missed]) -> list[Missed]:
+    """XLA merges a program's own consecutive reductions first, so stages that remain are of its making."""
+    split: dict[Instruction, Obstacle] = {}
+    for reduce in (entry.reduce for entry in missed):
+        if earlier := earlier_stage(reduce):
+            reason = (
+                f"XLA has already split this reduction: {earlier.name} computes parts, and {reduce.name} joins them"
+            )
+            split[reduce] = Obstacle(Code.ALREADY_SPLIT, reason, earlier)
+            split.setdefault(earlier, Obstacle(Code.ALREADY_SPLIT, reason, reduce))
+    return [Missed(entry.reduce, split.get(entry.reduce, entry.obstacle)) for entry in missed]

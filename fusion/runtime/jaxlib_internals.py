@@ -1,19 +1,47 @@
-"""Every use of a private jaxlib name."""
+"""Every use of a private jaxlib name. JAX is imported only to run something: reading a file is quicker without."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 from jaxlib import _hlo, _jax, xla_client
 
 from fusion.runtime.arrays import Array
 
 
+def proto_to_text(proto: bytes) -> str:
+    """The HLO text of a serialised HloModuleProto."""
+    options = _hlo.HloPrintOptions()
+    options.print_large_constants = True
+    text: str = _hlo.HloModule.from_serialized_hlo_module_proto(proto).to_string(options)
+    return text
+
+
+def text_to_proto(text: str) -> bytes:
+    """What XLA's own parser reads."""
+    proto: bytes = xla_parse(text).as_serialized_hlo_module_proto()
+    return proto
+
+
+def xla_parse(text: str) -> Any:
+    return _hlo.hlo_module_from_text(text)
+
+
+def stablehlo_to_text(stablehlo: bytes) -> str:
+    """The HLO text of StableHLO text or bytecode."""
+    return proto_to_text(_jax.mlir.mlir_module_to_xla_computation(stablehlo).as_serialized_hlo_module_proto())
+
+
+def text_to_stablehlo(text: str) -> str:
+    stablehlo: str = _jax.mlir.xla_computation_to_mlir_module(_hlo.XlaComputation(text_to_proto(text)))
+    return stablehlo
+
+
 def compile_hlo_for_cpu(text: str) -> Callable[[Sequence[Array]], list[Array]]:
     """XLA:CPU's executable for HLO text, computing what the text says and nothing faster."""
-    proto = _hlo.hlo_module_from_text(text).as_serialized_hlo_module_proto()
-    stablehlo = _jax.mlir.xla_computation_to_mlir_module(_hlo.XlaComputation(proto))
+    import jax
+
+    stablehlo = text_to_stablehlo(text)
     device = jax.local_devices(backend="cpu")[0]
     options: Any = xla_client.CompileOptions()
     # The algebraic simplifier changes values too: it makes `mask * NaN` zero.

@@ -1,0 +1,1 @@
+"""Every form in which users save a program, read into the IR."""
