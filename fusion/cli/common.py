@@ -1,32 +1,29 @@
 """What the commands share."""
 
 import argparse
-import os
-import tempfile
-from pathlib import Path
+import sys
 
-from fusion.hlo.errors import FusionError
+from fusion.hlo.excerpt import printable
 from fusion.target.devices import Device, get_device
+
+CHECK_FAILED, BAD_INPUT = 1, 2  # exit statuses
 
 
 def add_file(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE", help="HLO text")
+    forms = "HLO text, StableHLO or an HLO proto, gzipped or not; an --xla_dump_to folder; or - for standard input"
+    parser.add_argument("file", metavar="FILE", help=forms)
 
 
 def chosen_device(arguments: argparse.Namespace, name: str | None = None) -> Device:
     return get_device(name or arguments.device or "sm_90", arguments.triton_version, arguments.fast_math)
 
 
-def write_file(path: Path, text: str) -> None:
-    """Replace the file whole or not at all."""
-    try:
-        if path.exists() and not path.is_file():  # such as /dev/stdout
-            path.write_text(text, encoding="utf-8")
-            return
-        target = path.resolve()
-        with tempfile.TemporaryDirectory(dir=target.parent) as directory:
-            draft = Path(directory, "draft")
-            draft.write_text(text, encoding="utf-8")
-            os.replace(draft, target)
-    except OSError as error:
-        raise FusionError(f"cannot write {path}: {error.strerror}") from None
+def print_listing(text: str) -> None:
+    """Exactly, for a file or a pipe. A terminal gets no control character from the input's strings."""
+    if sys.stdout.isatty():
+        print("\n".join(map(printable, text.split("\n"))), end="")
+    else:
+        sys.stdout.flush()
+        unwritten = memoryview(text.encode())
+        while unwritten:  # under `python -u`, a write may take only a part
+            unwritten = unwritten[sys.stdout.buffer.write(unwritten) :]

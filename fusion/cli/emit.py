@@ -4,7 +4,9 @@ import argparse
 import sys
 from pathlib import Path
 
-from fusion.cli.common import add_file, chosen_device, write_file
+from fusion.cli.common import add_file, chosen_device
+from fusion.cli.files import write_file
+from fusion.cli.progress import with_progress
 from fusion.emit.emitter import emit_kernel
 from fusion.emit.kernel import Kernel
 from fusion.hlo.errors import FusionError
@@ -26,7 +28,7 @@ def run(arguments: argparse.Namespace) -> int:
         print("Nothing fuses; `fusion explain` says why.", file=sys.stderr)
     stages: dict[str, dict[str, str]] = {}  # identical layers compile once
     files: dict[str, str] = {}
-    for fusion in fusions:
+    for fusion in with_progress(fusions, len(fusions), "emitting"):
         kernel = emit_kernel(fusion.pattern, fusion.region, fusion.schedule, device)
         if kernel.source not in stages:
             stages[kernel.source] = _texts(kernel, arguments.stage, device)

@@ -1,18 +1,48 @@
 """explain: say what fuses, what does not, and why"""
 
 import argparse
+import os
+import sys
+from pathlib import Path
 
-from fusion.cli.common import add_file, chosen_device
+from fusion.cli.common import CHECK_FAILED, add_file, chosen_device
+from fusion.cli.files import write_file
+from fusion.hlo.errors import FusionError
 from fusion.inputs.load import load
 from fusion.report.report import explain
+from fusion.report.terminal import show
+from fusion.report.text import report_blocks
+from fusion.report.wording import counted
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_file(parser)
     parser.add_argument("--json", action="store_true", help="print every fusion and miss as JSON")
+    parser.add_argument("--html", type=Path, metavar="OUT", help="also write a page with graphs, HLO and kernels")
+    parser.add_argument(
+        "--expect-fused", "--expect_fused", type=count, default=0, metavar="N", help="exit 1 with fewer than N fusions"
+    )
+
+
+def count(text: str) -> int:
+    if (number := int(text)) < 0:
+        raise ValueError(text)
+    return number
 
 
 def run(arguments: argparse.Namespace) -> int:
-    report = explain(load(arguments.file), chosen_device(arguments))
-    print(report.to_json() if arguments.json else report)
+    device, page = chosen_device(arguments), arguments.html
+    if page and os.path.realpath(page) == os.path.realpath(arguments.file):
+        raise FusionError(f"--html {page} would replace the input")
+    report = explain(load(arguments.file), device)
+    if page:
+        write_file(page, report.to_html())
+    if arguments.json:
+        print(report.to_json())
+    else:
+        show(report_blocks(report))
+    if len(report.fusions) < arguments.expect_fused:
+        expected = counted(arguments.expect_fused, "fusion")
+        print(f"fusion: expected at least {expected}, but found {len(report.fusions)}", file=sys.stderr)
+        return CHECK_FAILED
     return 0

@@ -1,6 +1,9 @@
 """`fusion COMMAND`."""
 
 import argparse
+import gc
+import io
+import logging
 import os
 import signal
 import sys
@@ -8,16 +11,23 @@ import sys
 from absl import app
 from absl.flags import argparse_flags
 
-from fusion.cli import emit, explain, rewrite, support, verify
+from fusion.cli import bench, emit, explain, rewrite, support, verify
+from fusion.cli.common import BAD_INPUT
 from fusion.hlo.errors import FusionError, HloError
-from fusion.report.text import printable
+from fusion.hlo.excerpt import printable
 
-BAD_INPUT = 2
-
-_COMMANDS = {"explain": explain, "rewrite": rewrite, "emit": emit, "verify": verify, "support": support}
+_COMMANDS = {"explain": explain, "rewrite": rewrite, "emit": emit, "verify": verify, "bench": bench, "support": support}
 
 
 def run() -> None:
+    # A large module is millions of long-lived objects, which the collector would otherwise walk again and again.
+    gc.set_threshold(200_000)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a source file's name may not fit the locale
+    notices = logging.StreamHandler()
+    notices.setFormatter(logging.Formatter("fusion: %(message)s"))
+    logging.getLogger("fusion").addHandler(notices)
+    logging.getLogger("fusion").propagate = False
     app.run(main, flags_parser=parse_arguments)
 
 
@@ -40,9 +50,14 @@ def main(arguments: argparse.Namespace) -> int:
     try:
         status: int = arguments.run(arguments)
         sys.stdout.flush()
-    except FusionError as error:
-        print(printable(f"{error}" if isinstance(error, HloError) else f"fusion: {error}"), file=sys.stderr)
+    except HloError as error:
+        print(f"{error}\n{error.excerpt}".rstrip(), file=sys.stderr)
         return BAD_INPUT
+    except FusionError as error:
+        print(printable(f"fusion: {error}"), file=sys.stderr)
+        return BAD_INPUT
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
     except BrokenPipeError:  # as in `fusion emit model.hlo | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE

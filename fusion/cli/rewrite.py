@@ -3,7 +3,8 @@
 import argparse
 from pathlib import Path
 
-from fusion.cli.common import add_file, chosen_device, write_file
+from fusion.cli.common import add_file, chosen_device, print_listing
+from fusion.cli.files import write_file
 from fusion.inputs.load import load
 from fusion.passes.pipeline import PASSES, run_passes
 
@@ -20,5 +21,5 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.output:
         write_file(arguments.output, text)
     else:
-        print(text, end="")
+        print_listing(text)
     return 0

@@ -6,7 +6,8 @@ from dataclasses import asdict
 
 from fusion.cli.common import chosen_device
 from fusion.report.report import SCHEMA
-from fusion.report.support_table import ALL_TYPES, COMMON_TYPES, support_entries, support_text
+from fusion.report.support_table import ALL_TYPES, COMMON_TYPES, support_blocks, support_entries
+from fusion.report.terminal import show
 from fusion.target.devices import SUPPORTED
 
 
@@ -23,5 +24,5 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print(json.dumps({"schema": SCHEMA, "entries": [asdict(entry) for entry in entries]}, indent=2))
     else:
-        print(support_text(entries))
+        show(support_blocks(entries))
     return 0

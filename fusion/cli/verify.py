@@ -3,13 +3,12 @@
 import argparse
 from functools import partial
 
-from fusion.cli.common import add_file, chosen_device
+from fusion.cli.common import CHECK_FAILED, add_file, chosen_device
+from fusion.cli.progress import with_progress
 from fusion.inputs.load import load
 from fusion.passes.pipeline import plan_module
 from fusion.report.report import tanh_entries
 from fusion.target.tanh import LIBRARY
-
-MISMATCH = 1
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +28,8 @@ def run(arguments: argparse.Namespace) -> int:
 
     on_gpu = gpu.attached_architecture() == device.name
     failures = 0
-    for fusion, verdict in verify_plan(plan, partial(gpu.run_on_gpu, device=device) if on_gpu else interpret):
+    verdicts = verify_plan(plan, partial(gpu.run_on_gpu, device=device) if on_gpu else interpret)
+    for fusion, verdict in with_progress(verdicts, len(plan.fusions), "verifying"):
         rows, columns = fusion.region.space
         ran = f"{rows}" if verdict.rows == rows else f"{verdict.rows} of {rows}"
         outcome = (
@@ -41,4 +41,4 @@ def run(arguments: argparse.Namespace) -> int:
         failures += bool(verdict.mismatch)
     where = f"on the attached {device.name}" if on_gpu else "in Triton's interpreter, not on a GPU"
     print(f"{len(plan.fusions) - failures} of {len(plan.fusions)} kernels match XLA. They ran {where}.")
-    return MISMATCH if failures else 0
+    return CHECK_FAILED if failures else 0

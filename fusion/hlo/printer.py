@@ -1,6 +1,7 @@
 """The IR to HLO text."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from fusion.hlo.ir import CALLEE_LISTS, Computation, Instruction, Module
 from fusion.hlo.names import Names
@@ -22,6 +23,12 @@ def print_module(module: Module) -> str:
         lines.append(f"}}{_attributes(computation.attributes)}\n")
         sections.append("\n".join(lines))
     return "\n".join(sections)
+
+
+def print_instruction(instruction: Instruction) -> str:
+    """One line for people to read, without its metadata."""
+    bare = replace(instruction, attributes={k: v for k, v in instruction.attributes.items() if k != "metadata"})
+    return _line(bare, {callee: callee.name for callee in instruction.callees})
 
 
 def _line(instruction: Instruction, names: Mapping[Computation, str]) -> str:

@@ -1,51 +1,20 @@
 """The report: plain records, and their JSON."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from fusion.hlo.ir import Module
 from fusion.match.remarks import Missed
 from fusion.passes.pipeline import plan_module
 from fusion.passes.plan import Fusion, Plan
+from fusion.report.advice import advice_for
+from fusion.report.entries import FusionEntry, MissedEntry, TanhEntry
 from fusion.schedule.traffic import fused_bytes, unfused_bytes
 from fusion.target.devices import Device, as_device
 from fusion.target.tanh import tanh_path
 
 SCHEMA = 1
-
-
-@dataclass(frozen=True, slots=True)
-class TanhEntry:
-    dtype: str
-    path: str
-    error: str
-
-
-@dataclass(frozen=True, slots=True)
-class FusionEntry:
-    name: str
-    pattern: str
-    schedule: str
-    reductions: int
-    instructions: list[str]
-    bytes_before: int  # estimated, with each instruction as its own kernel; not XLA's cost
-    bytes_after: int  # estimated
-    source: str | None
-    shape: list[int]  # of what the first reduction reads
-    dtype: str  # of the largest operand
-    rows: int
-    row_length: int
-    tanh: list[TanhEntry]
-
-
-@dataclass(frozen=True, slots=True)
-class MissedEntry:
-    instruction: str
-    code: str
-    reason: str
-    source: str | None
-    blocker: str | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,12 +24,33 @@ class Report:
     device: str
     fusions: list[FusionEntry]
     missed: list[MissedEntry]
+    module: str
+    optimized: bool  # whether XLA had already optimised the module
+    _plan: Plan = field(repr=False, compare=False)  # the page draws its graphs from it
 
     def to_dict(self) -> dict[str, Any]:
-        return {"schema": SCHEMA, **asdict(self)}
+        return {
+            "schema": SCHEMA,
+            "device": self.device,
+            "module": self.module,
+            "optimized": self.optimized,
+            "fusions": [asdict(fusion) for fusion in self.fusions],
+            "missed": [asdict(missed) for missed in self.missed],
+        }
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), indent=2)
+
+    def to_html(self) -> str:
+        """One self-contained page, with a graph, the HLO and the kernel of each fusion."""
+        from fusion.report.page import as_page  # it imports this module
+
+        return as_page(self, self._plan)
+
+    def _repr_html_(self) -> str:
+        from fusion.report.page import in_frame
+
+        return in_frame(self.to_html())
 
     def __str__(self) -> str:
         from fusion.report.text import as_text  # it imports this module
@@ -75,7 +65,8 @@ def explain(module: Module, device: Device | str = "sm_90") -> Report:
 
 def report_of(plan: Plan) -> Report:
     fusions = [_fusion_entry(fusion, plan.device) for fusion in plan.fusions]
-    return Report(plan.device.name, fusions, [_missed_entry(missed) for missed in plan.missed])
+    missed = [_missed_entry(missed, plan.device) for missed in plan.missed]
+    return Report(plan.device.name, fusions, missed, plan.module_name, plan.optimized, plan)
 
 
 def tanh_entries(fusion: Fusion, device: Device) -> list[TanhEntry]:
@@ -86,7 +77,7 @@ def tanh_entries(fusion: Fusion, device: Device) -> list[TanhEntry]:
 def _fusion_entry(fusion: Fusion, device: Device) -> FusionEntry:
     match, body = fusion.match, fusion.region.body
     first_reduction = next(instruction for instruction in body.instructions if instruction.opcode == "reduce")
-    largest = max([*body.parameters, *body.results], key=lambda value: value.shape.size)
+    largest = max([*body.parameters, *body.results], key=lambda value: (value.shape.size, value.shape.dtype != "pred"))
     return FusionEntry(
         name=fusion.name,
         pattern=fusion.pattern,
@@ -101,10 +92,22 @@ def _fusion_entry(fusion: Fusion, device: Device) -> FusionEntry:
         rows=fusion.region.space.rows,
         row_length=fusion.region.space.columns,
         tanh=tanh_entries(fusion, device),
+        first_reduction=match.reductions[0].name,
     )
 
 
-def _missed_entry(missed: Missed) -> MissedEntry:
-    reduce, obstacle = missed.reduce, missed.obstacle
-    blocker = obstacle.blocker.name if obstacle.blocker else None
-    return MissedEntry(reduce.name, obstacle.code.value, obstacle.reason, reduce.source, blocker)
+def _missed_entry(missed: Missed, device: Device) -> MissedEntry:
+    reduce, blocker = missed.reduce, missed.obstacle.blocker
+    return MissedEntry(
+        instruction=reduce.name,
+        code=missed.obstacle.code.value,
+        reason=missed.obstacle.reason,
+        source=reduce.source,
+        blocker=blocker.name if blocker else None,
+        blocker_opcode=blocker.opcode if blocker else None,
+        blocker_source=blocker.source if blocker else None,
+        advice=advice_for(missed, device),
+        shape=list(reduce.operands[0].shape.dims),
+        dtype=reduce.operands[0].shape.dtype,
+        axes=list(reduce.dimensions),
+    )

@@ -4,9 +4,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from rich.text import Text
+
 from fusion.hlo import dtypes
 from fusion.hlo.errors import FusionError
-from fusion.report.text import table
+from fusion.report.terminal import Block, line, plain, table
 from fusion.target.devices import Device
 from fusion.target.support import MENDABLE, type_objection
 from fusion.target.table import REDUCED_TYPES, REFUSED_OPCODES, SUPPORTED_TYPES, TRITON_F8
@@ -49,30 +51,24 @@ def support_entries(devices: Sequence[Device], op: str | None, types: Sequence[s
 
 
 def support_text(entries: Sequence[SupportEntry]) -> str:
+    return plain(support_blocks(entries))
+
+
+def support_blocks(entries: Sequence[SupportEntry]) -> list[Block]:
     """A grid of the opcodes that have any support, then the reasons for the rest."""
     rows: defaultdict[tuple[str, str], list[SupportEntry]] = defaultdict(list)
     for entry in entries:
         rows[entry.op, entry.device].append(entry)
     grid = {key: row for key, row in rows.items() if key[0] not in REFUSED_OPCODES}
     header = ["op", "device", *dict.fromkeys(entry.dtype for entry in entries)]
-    lines = (
-        [
-            *table(
-                [
-                    header,
-                    *([*key, *map(_mark, row)] for key, row in sorted(grid.items(), key=lambda i: i[0][0])),
-                ]
-            ),
-            "",
-            _LEGEND,
-        ]
-        if grid
-        else []
-    )
+    marked = [[*key, *map(_mark, row)] for key, row in sorted(grid.items(), key=lambda item: item[0][0])]
+    blocks: list[Block] = [table(header, marked, fits=False), line(), line(_LEGEND)] if grid else []
     one_op = len({entry.op.partition(":")[0] for entry in entries}) == 1
     reasons = dict.fromkeys(e.reason for e in entries if e.reason and (one_op or e.op in REFUSED_OPCODES))
-    return "\n".join([*lines, *[""] * bool(lines and reasons), *reasons])
+    return [*blocks, *[line()] * bool(blocks and reasons), *map(line, reasons)]
 
 
-def _mark(entry: SupportEntry) -> str:
-    return "yes" if entry.supported else "widen" if entry.reason.endswith(MENDABLE) else "-"
+def _mark(entry: SupportEntry) -> Text:
+    if entry.supported:
+        return line("yes", "green")
+    return line("widen", "yellow") if entry.reason.endswith(MENDABLE) else line("-", "dim")

@@ -1,72 +1,54 @@
 """The report for a terminal."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from fusion.match.remarks import Code
-from fusion.report.report import FusionEntry, MissedEntry, Report
+from fusion.report import wording
+from fusion.report.entries import MissedEntry
+from fusion.report.folding import Group, fold_fusions, fold_missed, is_missed_diamond
+from fusion.report.report import Report
+from fusion.report.terminal import Block, line, plain, table
 
-_EXPECTED_MISSES = (Code.NO_DIAMOND, Code.CROSS_TENSOR)
+_MOST_DIAMONDS, _MOST_OTHERS = 20, 6  # folded entries
 
 
 def as_text(report: Report) -> str:
-    fused = sum(fusion.reductions for fusion in report.fusions)
-    reductions = _counted(fused + len(report.missed), "reduction")
-    summary = f"{_counted(len(report.fusions), 'fusion')} for {report.device}, with {fused} of {reductions}."
-    sections = [[summary], _fusions(report.fusions), _missed(report.missed)]
-    return "\n\n".join("\n".join(map(printable, lines)) for lines in sections if lines)
+    return plain(report_blocks(report))
 
 
-def printable(text: str) -> str:
-    """Text from the input, with nothing that a terminal would obey."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+def report_blocks(report: Report) -> Iterator[Block]:
+    yield line(wording.summary(report), "bold")
+    yield from map(line, wording.details(report))
+    if report.fusions:
+        yield line()
+        yield table(*wording.fusion_table(fold_fusions(report.fusions)), right=("count", "row", "saved*"))
+        yield from (line(note, "dim") for note in (wording.SAVING_NOTE, *wording.tanh_notes(report.fusions)))
+    groups = fold_missed(report.missed)
+    diamonds = [group for group in groups if is_missed_diamond(group.first)]
+    for group in diamonds[:_MOST_DIAMONDS]:
+        yield from _missed_diamond(group)
+    yield from _more(diamonds[_MOST_DIAMONDS:])
+    if others := groups[len(diamonds) :]:
+        yield line()
+        rows = [[str(g.count), g.first.code, _placed(g.first), g.first.reason] for g in others[:_MOST_OTHERS]]
+        yield table(["count", "left to XLA", "such as", "why"], rows, right=("count",))
+        yield from _more(others[_MOST_OTHERS:])
 
 
-def table(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
+def _missed_diamond(group: Group[MissedEntry]) -> Iterator[Block]:
+    missed = group.first
+    repeats = f", and {group.count - 1} more like it" if group.count > 1 else ""
+    at = f" at {missed.source}" if missed.source else ""
+    yield line()
+    yield line().append_text(line(missed.code, "bold red")) + line(f": {wording.reduction_text(missed)}{at}{repeats}")
+    for label, text in (("stopped by", wording.blocker_text(missed)), ("why", missed.reason), ("try", missed.advice)):
+        if text:
+            yield line(f"  {label:<10}  ") + line(text, "green" if label == "try" else "")
 
 
-def _fusions(fusions: Sequence[FusionEntry]) -> list[str]:
-    if not fusions:
-        return []
-    repeats: defaultdict[tuple[str, ...], list[FusionEntry]] = defaultdict(list)
-    for fusion in fusions:
-        shape = f"{fusion.dtype}[{','.join(map(str, fusion.shape))}]"
-        traffic = f"{_size(fusion.bytes_before)} -> {_size(fusion.bytes_after)}"
-        repeats[fusion.pattern, shape, str(fusion.row_length), fusion.schedule, traffic, fusion.source or ""].append(
-            fusion
-        )
-    by_saving = sorted(repeats.items(), key=lambda item: sum(f.bytes_after - f.bytes_before for f in item[1]))
-    header = ("count", "first", "pattern", "shape", "row", "schedule", "bytes*", "source")
-    lines = table([header, *((str(len(group)), group[0].name, *cells) for cells, group in by_saving)])
-    paths = dict.fromkeys(path for fusion in fusions for path in fusion.tanh)
-    return [
-        *lines,
-        "* Estimated: one kernel per instruction -> fused. XLA fuses too, so the first is not its cost.",
-        *(f"tanh in {path.dtype}: {path.path}, {path.error}." for path in paths),
-    ]
+def _placed(missed: MissedEntry) -> str:
+    return f"{missed.instruction} ({missed.source})" if missed.source else missed.instruction
 
 
-def _missed(missed: Sequence[MissedEntry]) -> list[str]:
-    lines = []
-    for code in sorted({entry.code for entry in missed}, key=lambda code: (code in _EXPECTED_MISSES, code)):
-        entries = [entry for entry in missed if entry.code == code]
-        shown = entries[: 3 if code in _EXPECTED_MISSES else 20]
-        lines.append(f"Not fused, {code}: {len(entries)}")
-        lines += [f"  {e.instruction}{f' ({e.source})' if e.source else ''}: {e.reason}" for e in shown]
-        if len(shown) < len(entries):
-            lines.append(f"  and {len(entries) - len(shown)} more; --json lists them all")
-    return lines
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
-
-
-def _size(count: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if count < 999.5:
-            return f"{count:.3g} {unit}"
-        count /= 1000
-    return f"{count:.3g} TB"
+def _more(hidden: Sequence[Group[MissedEntry]]) -> Iterator[Block]:
+    if hidden:
+        yield line(f"And {sum(group.count for group in hidden)} more; --json and --html have them.", "dim")

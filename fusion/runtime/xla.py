@@ -16,8 +16,12 @@ def compile_reference(module: Module) -> Callable[[Sequence[Array]], list[Array]
 
     Every rounding that the module spells is made, as when JAX runs eagerly.
     """
-    portable = module.map_computations(_portable)
-    return jaxlib_internals.compile_hlo_for_cpu(str(replace(portable, attributes={}, stack_frame_tables="")))
+    return jaxlib_internals.compile_hlo_for_cpu(portable_text(module))
+
+
+def portable_text(module: Module) -> str:
+    """The same values, in HLO that every supported jaxlib compiles."""
+    return str(replace(module.map_computations(_portable), attributes={}, stack_frame_tables=""))
 
 
 def _portable(computation: Computation) -> Computation:

@@ -1,0 +1,60 @@
+"""What a user can change so that a missed diamond fuses."""
+
+from fusion.hlo import dtypes, opcodes
+from fusion.hlo.ir import Instruction
+from fusion.match.remarks import Code, Missed
+from fusion.target.devices import ARCHITECTURES, SUPPORTED, Device
+from fusion.target.support import is_triton_supported_instruction
+
+EARLIER_DUMP = (
+    "bring the module from before optimisation: *.before_optimizations.txt in the --xla_dump_to folder, "
+    "or jax.jit(f).lower(...).as_text()"
+)
+
+_BY_CODE = {
+    Code.UNSUPPORTED_REDUCER: "write it with sum, prod, max, min, all or any, on one array",
+    Code.AXIS_MISMATCH: "if it was meant to go back along the reduced axis, reduce with keepdims=True",
+    Code.STAGED_REDUCTION: "reduce over all the axes in one call, such as x.sum((1, 2))",
+    Code.OUTSIDE_DEPENDENCY: "compute that other operand without this reduction, or apply it after the normalisation",
+    Code.ANNOTATED: "put the annotation on the normalisation's input or result, not on a step inside it",
+    Code.ALREADY_SPLIT: EARLIER_DUMP,
+}
+_BY_OPCODE = {
+    "opt-barrier": "move the optimization_barrier or the jax.checkpoint boundary out of the normalisation",
+    **dict.fromkeys(opcodes.COLLECTIVES, "shard the rows, not the reduced axis, so that each row is on one device"),
+    **dict.fromkeys(opcodes.INDEXING, "index or pad the input before the reduction, or the result after it is used"),
+}
+_SHARDING_TARGETS = ("Sharding", "SPMDFullToShardShape", "SPMDShardToFullShape", "xla.sdy.")
+
+
+def advice_for(missed: Missed, device: Device) -> str | None:
+    """None where nothing is wrong, or nothing would help."""
+    code, blocker = missed.obstacle.code, missed.obstacle.blocker
+    if blocker and code in (Code.UNSUPPORTED_OP, Code.UNSUPPORTED_REDUCER):
+        return _for_unsupported(blocker, device) or _BY_CODE.get(code)
+    return _BY_CODE.get(code)
+
+
+def _for_unsupported(blocker: Instruction, device: Device) -> str | None:
+    if blocker.opcode in _BY_OPCODE:
+        return _BY_OPCODE[blocker.opcode]
+    if blocker.opcode == "custom-call":
+        if any(target in blocker.attributes.get("custom_call_target", "") for target in _SHARDING_TARGETS):
+            return _BY_CODE[Code.ANNOTATED]
+        return "write that step in jax.numpy, or move it out of the normalisation"
+    shapes = [value.shape for value in (blocker, *blocker.operands)]
+    if any(shape.dynamic_dims for shape in shapes):
+        return "pad to a static shape, and mask the padding"
+    if any(shape.layout_details for shape in shapes):
+        return EARLIER_DUMP
+    if any(shape.dtype in dtypes.COMPLEX for shape in shapes):
+        return "work on the real and imaginary parts as separate arrays"
+    if able := [name for name in SUPPORTED if is_triton_supported_instruction(blocker, _like(device, name))]:
+        return f"Triton has this on other GPUs, such as --device {able[0]} ({ARCHITECTURES[able[0]].products[0]})"
+    if rare := [shape.dtype for shape in shapes if shape.dtype in dtypes.F8 | dtypes.SUB_BYTE]:
+        return f"convert from or to {rare[0]} outside the normalisation"
+    return None
+
+
+def _like(device: Device, name: str) -> Device:
+    return Device(name, device.triton_version, device.fast_math)

@@ -1,0 +1,43 @@
+"""The records of a report. Their fields are the keys of its JSON."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class TanhEntry:
+    dtype: str
+    path: str
+    error: str
+
+
+@dataclass(frozen=True, slots=True)
+class FusionEntry:
+    name: str
+    pattern: str
+    schedule: str
+    reductions: int
+    instructions: list[str]
+    bytes_before: int  # estimated, with each instruction as its own kernel; not XLA's cost
+    bytes_after: int  # estimated
+    source: str | None
+    shape: list[int]  # of what the first reduction reads
+    dtype: str  # of the largest operand
+    rows: int
+    row_length: int
+    tanh: list[TanhEntry]
+    first_reduction: str
+
+
+@dataclass(frozen=True, slots=True)
+class MissedEntry:
+    instruction: str
+    code: str
+    reason: str
+    source: str | None
+    blocker: str | None
+    blocker_opcode: str | None
+    blocker_source: str | None
+    advice: str | None  # what to change
+    shape: list[int]  # of what it reads
+    dtype: str
+    axes: list[int]

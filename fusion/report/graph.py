@@ -1,0 +1,111 @@
+"""A few instructions as an SVG graph that flows from left to right."""
+
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from statistics import fmean
+
+import networkx as nx
+
+from fusion.hlo.ir import Instruction
+from fusion.report.markup import escaped
+
+_HEIGHT, _ROW_GAP, _COLUMN_GAP, _MARGIN = 36, 12, 26, 8
+_LANE = 4  # the height that an edge takes where it passes a column
+_CHARACTER, _LONGEST_LABEL = 6.7, 24
+
+Node = Instruction | tuple[Instruction, int]  # or the place where a value's edges pass a column
+
+
+def draw(instructions: Sequence[Instruction], roles: Mapping[Instruction, str], title: str) -> str:
+    """`roles` are CSS classes. Constants and reshapes are left out, unless they have a role."""
+    graph = _dataflow(instructions, roles)
+    columns = _columns(graph)
+    boxes = _place(graph, columns)
+    width = max(x + w for x, _, w in boxes.values()) + _MARGIN
+    height = max(y for _, y, _ in boxes.values()) + _HEIGHT / 2 + _MARGIN
+    parts = [_edge(boxes[source], boxes[target], isinstance(target, Instruction)) for source, target in graph.edges]
+    parts += [_box(node, boxes[node], roles.get(node, "")) for node in graph if isinstance(node, Instruction)]
+    size = f'width="{width:.0f}" height="{height:.0f}" viewBox="0 0 {width:.0f} {height:.0f}"'
+    return f'<svg role="img" aria-label="{escaped(title)}" {size}>{"".join(parts)}</svg>'
+
+
+def _dataflow(instructions: Sequence[Instruction], roles: Mapping[Instruction, str]) -> "nx.DiGraph[Node]":
+    graph: nx.DiGraph[Node] = nx.DiGraph()
+    shown_as: dict[Instruction, list[Instruction]] = {}
+    for instruction in instructions:
+        sources = [source for operand in instruction.operands for source in shown_as.get(operand, ())]
+        is_constant = not sources and instruction.opcode in ("constant", "broadcast", "convert")
+        if instruction not in roles and (is_constant or instruction.opcode in ("reshape", "tuple")):
+            shown_as[instruction] = sources
+        else:
+            shown_as[instruction] = [instruction]
+            graph.add_node(instruction)
+            graph.add_edges_from((source, instruction) for source in sources)
+    return graph
+
+
+def _columns(graph: "nx.DiGraph[Node]") -> list[list[Node]]:
+    """Each node as late as it can be. Longer edges get a waypoint in each column, so that they cross no box."""
+    columns = list(nx.topological_generations(graph.reverse()))[::-1]
+    column_of = {node: index for index, column in enumerate(columns) for node in column}
+    for source, target in list(graph.edges):
+        assert isinstance(source, Instruction)
+        waypoints = [(source, index) for index in range(column_of[source] + 1, column_of[target])]
+        for waypoint in waypoints:
+            if waypoint not in graph:
+                columns[waypoint[1]].append(waypoint)
+        graph.remove_edge(source, target)
+        path: list[Node] = [source, *waypoints, target]
+        graph.add_edges_from(pairwise(path))
+    return columns
+
+
+def _place(graph: "nx.DiGraph[Node]", columns: list[list[Node]]) -> dict[Node, tuple[float, float, float]]:
+    """The left edge, the middle height and the width of each node."""
+    middle: dict[Node, float] = {}
+    # Sweep both ways, moving each node towards its neighbours in the column before.
+    for sweep, neighbours in ((columns, graph.pred), (columns[::-1], graph.succ), (columns, graph.pred)):
+        for column in sweep:
+            wanted = {n: fmean([middle.get(other, 0) for other in neighbours[n]] or [middle.get(n, 0)]) for n in column}
+            middle |= _without_overlap(wanted)
+    top = min(middle.values()) - _HEIGHT / 2 - _MARGIN
+    boxes, left = {}, float(_MARGIN)
+    for column in columns:
+        labels = [label for node in column if isinstance(node, Instruction) for label in _labels(node)]
+        width = max(map(len, labels)) * _CHARACTER + 14
+        boxes |= {node: (left, middle[node] - top, width) for node in column}
+        left += width + _COLUMN_GAP
+    return boxes
+
+
+def _without_overlap(wanted: Mapping[Node, float]) -> dict[Node, float]:
+    placed, bottom = {}, -float("inf")
+    for node in sorted(wanted, key=wanted.__getitem__):
+        height = _HEIGHT if isinstance(node, Instruction) else _LANE
+        placed[node] = max(wanted[node], bottom + height / 2)
+        bottom = placed[node] + height / 2 + _ROW_GAP
+    drift = fmean(placed.values()) - fmean(wanted.values())
+    return {node: y - drift for node, y in placed.items()}
+
+
+def _labels(instruction: Instruction) -> list[str]:
+    operation = instruction.name if instruction.opcode == "parameter" else instruction.opcode
+    labels = (operation, str(instruction.shape.without_layout()))
+    return [label if len(label) <= _LONGEST_LABEL else label[: _LONGEST_LABEL - 1] + "…" for label in labels]
+
+
+def _edge(source: tuple[float, float, float], target: tuple[float, float, float], ends: bool) -> str:
+    x1, y1, x2, y2 = source[0] + source[2], source[1], target[0], target[1]
+    bend = (x1 + x2) / 2
+    tail = "m-5 -3l5 3l-5 3" if ends else f"h{target[2]:.0f}"
+    return f'<path d="M{x1:.0f} {y1:.0f}C{bend:.0f} {y1:.0f} {bend:.0f} {y2:.0f} {x2:.0f} {y2:.0f}{tail}"/>'
+
+
+def _box(instruction: Instruction, box: tuple[float, float, float], role: str) -> str:
+    left, middle, width = box
+    name, (operation, shape) = escaped(instruction.name), map(escaped, _labels(instruction))
+    return (
+        f'<g class="node {role}" data-name="{name}" transform="translate({left:.0f} {middle - _HEIGHT / 2:.0f})">'
+        f'<title>{name}</title><rect width="{width:.0f}" height="{_HEIGHT}" rx="5"/>'
+        f'<text x="7" y="15">{operation}</text><text class="shape" x="7" y="29">{shape}</text></g>'
+    )

@@ -1,0 +1,79 @@
+"""The sentences and figures that the text and the page share."""
+
+from collections.abc import Sequence
+
+from fusion.match.remarks import Code
+from fusion.report.advice import EARLIER_DUMP
+from fusion.report.entries import FusionEntry, MissedEntry
+from fusion.report.folding import Group, bytes_saved, is_missed_diamond
+from fusion.report.report import Report
+
+SAVING_NOTE = "* Estimated, against one kernel per instruction. XLA fuses too: `fusion bench` compares with it."
+
+
+def summary(report: Report) -> str:
+    fused = sum(fusion.reductions for fusion in report.fusions)
+    reductions = counted(fused + len(report.missed), "reduction")
+    return f"{counted(len(report.fusions), 'fusion')} for {report.device}, with {fused} of {reductions}."
+
+
+def details(report: Report) -> list[str]:
+    """What became of the other reductions, and whether this is the right file to ask about."""
+    blocked = sum(map(is_missed_diamond, report.missed))
+    in_triton = sum(missed.code == Code.ALREADY_FUSED for missed in report.missed)
+    kinds = {"blocked": blocked, "already fused": in_triton, "in no diamond": len(report.missed) - blocked - in_triton}
+    others = ", ".join(f"{count} {kind}" for kind, count in kinds.items() if count)
+    sentences = [f"Not fused: {others}."] if others else []
+    if report.optimized:
+        sentences.append(f"XLA has already optimised this module. For what your program would get, {EARLIER_DUMP}.")
+    return sentences
+
+
+def fusion_table(groups: Sequence[Group[FusionEntry]]) -> tuple[list[str], list[list[str]]]:
+    """A header and its rows, without the columns that no fusion has a value for."""
+    fusions = [group.first for group in groups]
+    columns = {
+        "count": [str(group.count) for group in groups],
+        "pattern": [fusion.pattern for fusion in fusions],
+        "shape": [shape_text(fusion) for fusion in fusions],
+        "row": [str(fusion.row_length) for fusion in fusions],
+        "schedule": [fusion.schedule for fusion in fusions],
+        "tanh": [", ".join(entry.path for entry in fusion.tanh) for fusion in fusions],
+        "saved*": [size_text(bytes_saved(group)) for group in groups],
+        "source": [fusion.source or "" for fusion in fusions],
+    }
+    if not all(columns["source"]):  # a name is the next best way to find it
+        columns["first reduction"] = [fusion.first_reduction for fusion in fusions]
+    filled = {name: cells for name, cells in columns.items() if any(cells)}
+    return list(filled), [list(row) for row in zip(*filled.values(), strict=True)]
+
+
+def tanh_notes(fusions: Sequence[FusionEntry]) -> list[str]:
+    paths = dict.fromkeys(path for fusion in fusions for path in fusion.tanh)
+    return [f"tanh in {path.dtype}: {path.path}, {path.error}." for path in paths]
+
+
+def blocker_text(missed: MissedEntry) -> str:
+    at = f" at {missed.blocker_source}" if missed.blocker_source else ""
+    return f"{missed.blocker} ({missed.blocker_opcode}){at}" if missed.blocker else ""
+
+
+def reduction_text(missed: MissedEntry) -> str:
+    axes = f"{'axis' if len(missed.axes) == 1 else 'axes'} {','.join(map(str, missed.axes))}"
+    return f"{missed.instruction}, over {axes} of {shape_text(missed)}"
+
+
+def shape_text(entry: FusionEntry | MissedEntry) -> str:
+    return f"{entry.dtype}[{','.join(map(str, entry.shape))}]"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def size_text(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if abs(count) < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:.3g} TB"

@@ -1,0 +1,111 @@
+"""Each fusion beside XLA on the instructions that it replaces."""
+
+import importlib.util
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend.core import Primitive
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import func
+from jax.interpreters import mlir
+
+from fusion.emit.emitter import emit_kernel
+from fusion.emit.kernel import Buffer
+from fusion.hlo.errors import FusionError
+from fusion.hlo.ir import Computation, Module
+from fusion.hlo.shape import Shape
+from fusion.passes.plan import Fusion, Plan
+from fusion.runtime import gpu, jaxlib_internals
+from fusion.runtime.absent_gpu import compile_for_h100
+from fusion.runtime.arrays import numpy_dtype
+from fusion.runtime.samples import Sample, draw
+from fusion.runtime.timing import seconds_per_call
+from fusion.runtime.xla import portable_text
+from fusion.runtime.xla_traffic import compiled_cost
+from fusion.target.devices import Device
+
+_PLUGINS = ("jax_cuda13_plugin", "jax_cuda12_plugin")
+_ABSENT = "sm_90"
+_DRAWN = 100_003  # elements; a prime, so that rows differ
+
+
+class Measurement(NamedTuple):
+    kernels: int
+    traffic: int  # bytes; this and `kernels` are counted from XLA's compile
+    seconds: float | None  # timed, on a GPU
+
+
+def runs_on_gpu(device: Device) -> bool:
+    """True if the device is attached, and False if XLA can compile for it all the same. Otherwise this raises."""
+    if gpu.attached_architecture() == device.name:
+        return True
+    if not any(map(importlib.util.find_spec, _PLUGINS)):
+        raise FusionError(
+            "bench needs a GPU, or XLA:GPU's compiler to count kernels and traffic without one. On Linux: "
+            f"pip install jax-cuda13-plugin=={jax.__version__} nvidia-cuda-nvcc nvidia-cuda-runtime"
+        )
+    if device.name != _ABSENT:
+        raise FusionError(f"no {device.name} is attached, and without one bench can compile only for {_ABSENT}")
+    return False
+
+
+def distinct_fusions(plan: Plan) -> list[list[Fusion]]:
+    """Identical layers together, so that each is measured once."""
+    groups: defaultdict[str, list[Fusion]] = defaultdict(list)
+    for fusion in plan.fusions:
+        groups[emit_kernel(fusion.pattern, fusion.region, fusion.schedule, plan.device).source].append(fusion)
+    return list(groups.values())
+
+
+def measure(fusion: Fusion, device: Device, timed: bool) -> tuple[Measurement, Measurement]:
+    """XLA's figures, then ours. Both read and write the same arrays, in the module's layouts."""
+    kernel = emit_kernel(fusion.pattern, fusion.region, fusion.schedule, device)
+    sides = (as_jax_function(fusion.match.region.body), lambda *arrays: gpu.call_kernel(kernel, arrays, device))
+    with jax.enable_x64(True):
+        if timed:
+            arrays = [_filled(buffer, fusion.region.space.columns) for buffer in kernel.operands]
+            xla, ours = (_timed(side, arrays) for side in sides)
+        else:
+            shapes = [jax.ShapeDtypeStruct(b.stored_dims, numpy_dtype(b.shape.dtype)) for b in kernel.operands]
+            costs = [compiled_cost(compile_for_h100(jax.jit(side), *shapes)) for side in sides]
+            xla, ours = (Measurement(cost.kernels, cost.traffic, None) for cost in costs)
+    return xla, ours
+
+
+def as_jax_function(body: Computation) -> Callable[..., list[jax.Array]]:
+    """The instructions as something that `jax.jit` can compile. Like a kernel, it takes arrays as they are stored."""
+    stablehlo = jaxlib_internals.text_to_stablehlo(portable_text(Module.of(body)))
+    operands, results = [p.shape for p in body.parameters], [r.shape for r in body.results]
+
+    def lower(context: Any, *values: Any) -> Any:
+        module = context.module_context.module
+        inserted = ir.Module.parse(stablehlo)
+        result_types = ir.SymbolTable(inserted.operation)["main"].type.results
+        name = mlir.merge_mlir_modules(module, "region", inserted, dst_symtab=context.module_context.symbol_table)
+        return func.CallOp(result_types, name, list(values)).results
+
+    primitive = Primitive("hlo_region")
+    primitive.multiple_results = True
+    primitive.def_abstract_eval(lambda *_: [jax.core.ShapedArray(r.dims, numpy_dtype(r.dtype)) for r in results])
+    mlir.register_lowering(primitive, lower)
+
+    def region(*stored: jax.Array) -> list[jax.Array]:
+        arrays = [a.transpose(np.argsort(s.major_to_minor).tolist()) for a, s in zip(stored, operands, strict=True)]
+        return [a.transpose(s.major_to_minor) for a, s in zip(primitive.bind(*arrays), results, strict=True)]
+
+    return region
+
+
+def _timed(function: Callable[..., Any], arrays: Sequence[jax.Array]) -> Measurement:
+    compiled = jax.jit(function).lower(*arrays).compile()
+    cost = compiled_cost(compiled)
+    return Measurement(cost.kernels, cost.traffic, seconds_per_call(lambda: compiled(*arrays), jax.block_until_ready))
+
+
+def _filled(buffer: Buffer, columns: int) -> jax.Array:
+    """A block of random values, repeated on the device: the host would take minutes to draw gigabytes."""
+    block = draw(Shape(buffer.shape.dtype, (_DRAWN,)), Sample.POSITIVE, columns, np.random.default_rng(0))
+    return jax.numpy.resize(jax.numpy.asarray(block), buffer.stored_dims)
