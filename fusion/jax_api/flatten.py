@@ -15,14 +15,19 @@ Atom = jex.Var | jex.Literal
 _CALLS = ("closed_call", "core_call", "custom_jvp_call", "custom_vjp_call", "eval_jaxpr")
 
 
-def flatten(jaxpr: jex.Jaxpr) -> jex.Jaxpr:
+def flatten(jaxpr: jex.Jaxpr, options: object) -> jex.Jaxpr:
+    """A nested `fusion.jit` is inlined if it has the same `options`, and else fuses by itself."""
     equations: list[jex.JaxprEqn] = []
-    outputs = _inline(jaxpr, [*jaxpr.constvars, *jaxpr.invars], None, equations)
+    outputs = _inline(jaxpr, [*jaxpr.constvars, *jaxpr.invars], None, equations, options)
     return jax_internals.without_dead_code(jaxpr.replace(eqns=equations, outvars=outputs))
 
 
 def _inline(
-    jaxpr: jex.Jaxpr, arguments: Sequence[Atom], call: jex.JaxprEqn | None, equations: list[jex.JaxprEqn]
+    jaxpr: jex.Jaxpr,
+    arguments: Sequence[Atom],
+    call: jex.JaxprEqn | None,
+    equations: list[jex.JaxprEqn],
+    options: object,
 ) -> list[Atom]:
     renamed: dict[jex.Var, Atom] = dict(zip([*jaxpr.constvars, *jaxpr.invars], arguments, strict=True))
 
@@ -35,19 +40,19 @@ def _inline(
             outputs = [jex.Var(variable.aval) for variable in original.outvars]
             equation = equation.replace(outvars=outputs, source_info=_source_within(call, original))
         results: Sequence[Atom] = equation.outvars
-        if callee := _inlinable_callee(equation):
+        if callee := _inlinable_callee(equation, options):
             body, constants = callee
             literals = [jex.Literal(value, v.aval) for value, v in zip(constants, body.constvars, strict=True)]
-            results = _inline(body, [*literals, *equation.invars], equation, equations)
+            results = _inline(body, [*literals, *equation.invars], equation, equations, options)
         else:
             equations.append(equation)
         renamed.update(zip(original.outvars, results, strict=True))
     return [read(atom) for atom in jaxpr.outvars]
 
 
-def _inlinable_callee(equation: jex.JaxprEqn) -> tuple[jex.Jaxpr, Sequence[Any]] | None:
+def _inlinable_callee(equation: jex.JaxprEqn, options: object) -> tuple[jex.Jaxpr, Sequence[Any]] | None:
     name, params = equation.primitive.name, equation.params
-    if name in _CALLS:
+    if name in _CALLS or (name == "fusion_call" and params["options"] == options):
         callee = params["call_jaxpr"]
     # A differentiated checkpoint has a barrier that keeps XLA from undoing the rematerialisation.
     elif (name == "jit" and jax_internals.constrains_nothing(equation)) or (

@@ -3,7 +3,7 @@
 JAX's transformations see only that jaxpr, so no kernel is ever differentiated or batched.
 """
 
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
 import jax.extend.core as jex
@@ -11,40 +11,39 @@ from absl import logging
 from jax.interpreters import mlir
 
 from fusion.hlo.errors import FusionError
+from fusion.jax_api.options import Options
 from fusion.jax_api.substitute import Substitution
-from fusion.passes.plan import Plan
 from fusion.runtime import gpu, jax_internals
-from fusion.target.devices import Device, as_device, is_nvidia
+from fusion.target.devices import Device, is_nvidia
 
 _GPU_PLATFORMS = ("cuda", "rocm")
 
 
-@dataclass(frozen=True, slots=True)
-class Options:
-    device: Device | None
-    fast_math: bool
-    interpret: bool
-
-    def target(self) -> Device:
-        return as_device(self.device or gpu.attached_architecture() or "sm_90", self.fast_math)
+def _platform_of(device: Device) -> str:
+    return "cuda" if is_nvidia(device) else "rocm"
 
 
-def _fused_for(context: Any, jaxpr: jex.ClosedJaxpr, options: Options) -> jex.ClosedJaxpr:
-    platforms = tuple(context.platforms or context.module_context.platforms)
-    if not options.interpret and (len(platforms) != 1 or platforms[0] not in _GPU_PLATFORMS):
-        logging.info("fusion.jit: lowering for %s, so XLA runs the function as written", "+".join(platforms))
+def _fused_for(context: Any, operands: Sequence[Any], jaxpr: jex.ClosedJaxpr, options: Options) -> jex.ClosedJaxpr:
+    platform = "+".join(context.platforms or context.module_context.platforms)
+    if not options.interpret and platform not in _GPU_PLATFORMS:
+        message = f"fusion.jit: lowering for {platform}, so XLA runs the function as written"
+        if options.device and (advice := gpu.missing_plugin(_platform_of(options.device))):
+            logging.warning("%s; %s", message, advice)
+        else:
+            logging.info("%s", message)
         return jaxpr
-    device = options.target()
-    if not options.interpret and is_nvidia(device) != (platforms[0] == "cuda"):
-        raise FusionError(f"device={device.name!r} is not a {platforms[0]} GPU; name the one to compile for")
-    fused: jex.ClosedJaxpr = Substitution(Plan(device), options.interpret).apply(
-        jaxpr, jax_internals.is_partitioned(context)
-    )
+    if not options.interpret:
+        if advice := gpu.missing_plugin(platform):
+            raise FusionError(advice)
+        if _platform_of(device := options.target()) != platform:
+            raise FusionError(f"device={device.name!r} is not a {platform} GPU; name the one to compile for")
+    substitution = Substitution(options, jax_internals.lowered_device_count(context))
+    fused: jex.ClosedJaxpr = substitution.apply(jaxpr, jax_internals.donated_arguments(operands))
     return fused
 
 
 def _lower(context: Any, *operands: Any, call_jaxpr: jex.ClosedJaxpr, options: Options, **_: Any) -> Any:
-    evaluate = jex.jaxpr_as_fun(_fused_for(context, call_jaxpr, options))
+    evaluate = jex.jaxpr_as_fun(_fused_for(context, operands, call_jaxpr, options))
     return mlir.lower_fun(evaluate, multiple_results=True)(context, *operands)
 
 

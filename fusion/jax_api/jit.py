@@ -7,9 +7,9 @@ from typing import Any
 
 import jax
 
-from fusion.jax_api.fused_call import Options, fused_call_p
+from fusion.jax_api.fused_call import fused_call_p
+from fusion.jax_api.options import Options
 from fusion.jax_api.substitute import Substitution
-from fusion.passes.plan import Plan
 from fusion.report.report import Report, report_of
 from fusion.runtime import jax_internals
 from fusion.target.devices import Device, as_device
@@ -24,6 +24,7 @@ def jit(
     device: Device | str | None = None,
     fast_math: bool = False,
     interpret: bool = False,
+    strict: bool = False,
     **jax_jit_options: Any,
 ) -> Any:
     """`jax.jit`, with softmaxes and norms as Triton kernels.
@@ -33,14 +34,19 @@ def jit(
         device: the GPU to compile for, such as "h100". The default is the attached one, else sm_90.
         fast_math: allow an approximate tanh.
         interpret: run the kernels in Triton's interpreter, on any platform. Slow; for checking values.
+        strict: raise if a kernel does not compile. The default is to warn, and let XLA run that region.
         **jax_jit_options: passed to `jax.jit`.
 
     Returns:
         What `jax.jit` returns, with one more method: `explain(*args, **kwargs)` reports what fuses.
     """
     if fn is None:
-        return functools.partial(jit, device=device, fast_math=fast_math, interpret=interpret, **jax_jit_options)
-    options = Options(None if device is None else as_device(device), fast_math, interpret)
+        return functools.partial(
+            jit, device=device, fast_math=fast_math, interpret=interpret, strict=strict, **jax_jit_options
+        )
+    if not callable(fn):
+        raise TypeError(f"fusion.jit expects a callable, got {fn!r}")
+    options = Options(None if device is None else as_device(device), fast_math, interpret, strict)
 
     @functools.wraps(fn, updated=())
     def carried(*args: Any, **kwargs: Any) -> Any:
@@ -50,9 +56,10 @@ def jit(
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     def explain(*args: Any, **kwargs: Any) -> Report:
-        plan = Plan(options.target())
-        Substitution(plan, interpret).apply(jax.jit(fn, **jax_jit_options).trace(*args, **kwargs).jaxpr, False)
-        return report_of(plan)
+        traced = jax.jit(fn, **jax_jit_options).trace(*args, **kwargs).jaxpr
+        substitution = Substitution(options, devices=None)
+        substitution.apply(traced)
+        return report_of(substitution.plan)
 
     jitted: Any = jax.jit(carried, **jax_jit_options)
     jitted.explain = explain

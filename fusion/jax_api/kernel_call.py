@@ -1,58 +1,100 @@
-"""The primitive that stands for one fusion in a jaxpr, and its lowering to custom calls or to the interpreter."""
+"""The primitive that runs a region on one device: as custom calls, in the interpreter, or as XLA operations."""
 
+import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import jax.extend.core as jex
 import numpy as np
+from jax import lax
 from jax.interpreters import mlir
 
-from fusion.emit.emitter import emit_kernel
 from fusion.emit.kernel import Kernel
-from fusion.passes.plan import Fusion
+from fusion.hlo.errors import FusionError
+from fusion.jax_api.canonical import CanonicalRegion, canonical
+from fusion.jax_api.evaluate import evaluate
+from fusion.jax_api.in_place import overwritten_operands
+from fusion.jax_api.options import Backend
+from fusion.match.region import Region
 from fusion.runtime import gpu, triton_internals
 from fusion.runtime.arrays import Array, numpy_dtype
 from fusion.runtime.interpret import interpret
-from fusion.target.devices import Device
+
+Reusable = tuple[tuple[int, int], ...]  # (operand, result): XLA needs no copy if the result takes that buffer
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, slots=True)
 class KernelCall:
-    fusion: Fusion
-    device: Device
-    interpreted: bool
-    # Duplicates in the jaxpr are one result of the kernel, so each output names its result.
-    result_indices: tuple[int, ...]
-    output_avals: tuple[Any, ...]
+    """Equal calls are lowered once."""
 
-    def __call__(self, *operands: jax.Array) -> list[jax.Array]:
-        kernel = emit_kernel(self.fusion.pattern, self.fusion.region, self.fusion.schedule, self.device)
-        results = (
-            _call_interpreter(kernel, operands) if self.interpreted else gpu.call_kernel(kernel, operands, self.device)
-        )
-        return [results[index] for index in self.result_indices]
+    form: CanonicalRegion
+    reusable: Reusable
+    backend: Backend = field(repr=False)
+    source: str | None = field(compare=False)
 
-    def __repr__(self) -> str:
-        return self.fusion.name
+
+def run_region(
+    pattern: str, region: Region, operands: Sequence[Any], reusable: Reusable, backend: Backend, source: str | None
+) -> list[jax.Array]:
+    form, numbers = canonical(pattern, region)
+    renumbered = tuple(sorted((numbers.index(operand), result) for operand, result in reusable))
+    call = KernelCall(form, renumbered, backend, source)
+    return list(_kernel_p.bind(*(operands[number] for number in numbers), call=call))
+
+
+def _launch(*operands: jax.Array, call: KernelCall) -> list[jax.Array]:
+    device = call.backend.device
+    kernel = call.form.kernel(device)
+    if call.backend.interpreted:
+        return _call_interpreter(kernel, operands)
+    overwritten = overwritten_operands(call.form.region, kernel, device, call.reusable)
+    return gpu.call_kernel(kernel, operands, device, overwritten=overwritten)
 
 
 def _call_interpreter(kernel: Kernel, operands: Sequence[jax.Array]) -> list[jax.Array]:
-    def run(*arrays: Array) -> list[Array]:
-        return interpret(kernel, [np.asarray(array) for array in arrays])
+    """64-bit values travel as pairs of words: a callback's thread does not see `with jax.enable_x64()`."""
+    read, written = ([numpy_dtype(b.shape.dtype) for b in buffers] for buffers in (kernel.operands, kernel.results))
 
-    shapes = [jax.ShapeDtypeStruct(result.stored_dims, numpy_dtype(result.shape.dtype)) for result in kernel.results]
-    results: list[jax.Array] = jax.pure_callback(run, shapes, *operands)
-    return results
+    def run(*arrays: Array) -> list[Array]:
+        inputs = [np.asarray(array) for array in arrays]
+        inputs = [a.view(t)[..., 0] if t.itemsize == 8 else a for a, t in zip(inputs, read, strict=True)]
+        return [a[..., None].view(np.uint32) if a.itemsize == 8 else a for a in interpret(kernel, inputs)]
+
+    shapes = [
+        jax.ShapeDtypeStruct(*((*buffer.stored_dims, 2), np.uint32) if t.itemsize == 8 else (buffer.stored_dims, t))
+        for buffer, t in zip(kernel.results, written, strict=True)
+    ]
+    words = (lax.bitcast_convert_type(x, np.uint32) if x.dtype.itemsize == 8 else x for x in operands)
+    results = jax.pure_callback(run, shapes, *words)
+    return [lax.bitcast_convert_type(x, t) if t.itemsize == 8 else x for x, t in zip(results, written, strict=True)]
 
 
 def _lower(context: Any, *operands: Any, call: KernelCall) -> Any:
-    with triton_internals.LOCK:  # jax-triton compiles here
-        return mlir.lower_fun(call, multiple_results=True)(context, *operands)
+    backend = call.backend
+    if call.form not in backend.failed:
+        try:
+            with triton_internals.LOCK:  # jax-triton compiles here
+                return mlir.lower_fun(_launch, multiple_results=True)(context, *operands, call=call)
+        except Exception as error:  # Triton's stages, LLVM and jax-triton share no narrower class
+            place = f" at {call.source}" if call.source else ""
+            problem = f"the {call.form.pattern} kernel{place} did not compile for {backend.device}"
+            cause = f"{type(error).__name__}: {error}"
+            if backend.strict:
+                raise FusionError(f"{problem}: {cause}") from error
+            backend.failed.add(call.form)
+            warnings.warn(f"fusion.jit: {problem}, so XLA runs it: {cause}", RuntimeWarning, stacklevel=1)
+    body = call.form.region.body
+    return mlir.lower_fun(lambda *arrays: evaluate(body, arrays), multiple_results=True)(context, *operands)
 
 
-kernel_p = jex.Primitive("fusion_kernel")
-kernel_p.multiple_results = True
-kernel_p.def_abstract_eval(lambda *_, call: list(call.output_avals))
-mlir.register_lowering(kernel_p, _lower, cacheable=False)
+def _result_types(*operands: Any, call: KernelCall) -> list[Any]:
+    shapes = (result.shape for result in call.form.region.body.results)
+    return [jax.core.ShapedArray(shape.dims, numpy_dtype(shape.dtype)) for shape in shapes]
+
+
+_kernel_p = jex.Primitive("fusion_kernel")
+_kernel_p.multiple_results = True
+_kernel_p.def_abstract_eval(_result_types)
+mlir.register_lowering(_kernel_p, _lower)

@@ -1,52 +1,59 @@
 """A jaxpr with each region replaced by a kernel call. Every other equation stays as it was."""
 
 from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
+import jax
 import jax.extend.core as jex
 
 from fusion.hlo.ir import post_order
 from fusion.jax_api.flatten import Atom, flatten
-from fusion.jax_api.kernel_call import KernelCall, kernel_p
+from fusion.jax_api.liveness import Liveness
+from fusion.jax_api.options import Options
+from fusion.jax_api.region_call import RegionCall, region_p, route_for
 from fusion.jax_api.translate import Translation
+from fusion.match.remarks import Code, Missed, Obstacle
 from fusion.passes.plan import Fusion, Plan
 from fusion.passes.simplify import simplify_computation
 from fusion.runtime import jax_internals
 
 # Their jaxprs run as ordinary device code. Those of a custom reducer or a Pallas kernel do not.
 _WITH_BODIES = ("cond", "jit", "remat2", "scan", "shard_map", "while")
+_NO_ROUTE = Obstacle(Code.ANNOTATED, "JAX cannot run a kernel per shard on this mesh, so XLA partitions it as written")
 
 
 class Substitution:
     """Records in `plan` what it fuses and what it misses."""
 
-    def __init__(self, plan: Plan, interpreted: bool) -> None:
-        self._plan, self._interpreted = plan, interpreted
+    def __init__(self, options: Options, devices: int | None) -> None:
+        """`devices` is how many the program runs on; None before lowering."""
+        self._options, self._backend, self._devices = options, options.backend(), devices
+        self.plan = Plan(self._backend.device)
 
-    def apply(self, closed: Any, partitioned: bool) -> Any:
+    def apply(self, closed: Any, donated: Collection[int] | None = None) -> Any:
         """Takes an open or a closed jaxpr, and returns the same object if nothing in it fuses.
 
-        XLA would gather a `partitioned` program's operands for a custom call, so that is left to XLA.
+        `donated` are the numbers of the donated inputs, if the jaxpr is the whole program.
         """
-        before = len(self._plan.fusions)
+        before = len(self.plan.fusions)
         original = getattr(closed, "jaxpr", closed)
-        jaxpr = flatten(original)
-        equations = [self._within(equation, partitioned) for equation in jaxpr.eqns]
-        if not partitioned:
-            equations = self._with_kernels(jaxpr, equations)
-        if len(self._plan.fusions) == before:
+        jaxpr = flatten(original, self._options)
+        equations = self._with_kernels(jaxpr, [self._within(equation) for equation in jaxpr.eqns])
+        if len(self.plan.fusions) == before:
             return closed
-        fused = jax_internals.without_dead_code(jaxpr.replace(eqns=equations))
+        fused = _with_buffer_reuse(jax_internals.without_dead_code(jaxpr.replace(eqns=equations)), donated)
         return fused if original is closed else jex.ClosedJaxpr(fused, closed.consts)
 
-    def _within(self, equation: jex.JaxprEqn, partitioned: bool) -> jex.JaxprEqn:
+    def _within(self, equation: jex.JaxprEqn) -> jex.JaxprEqn:
         if equation.primitive.name not in _WITH_BODIES or jax_internals.is_placed(equation):
             return equation
 
         def visit(value: Any) -> Any:
             if type(value) is tuple:
                 return tuple(map(visit, value))
-            return self.apply(value, partitioned) if isinstance(value, jex.Jaxpr | jex.ClosedJaxpr) else value
+            return self.apply(value) if isinstance(value, jex.Jaxpr | jex.ClosedJaxpr) else value
 
         fused: jex.JaxprEqn = equation.replace(params={key: visit(value) for key, value in equation.params.items()})
         return fused
@@ -58,25 +65,60 @@ class Substitution:
         for atom, instruction in translation.atoms:
             atoms[survivors[instruction].name].append(atom)
         producers = {variable: equation for equation in equations for variable in equation.outvars}
-        for fusion in self._plan.add_computation(computation):
-            kernel = self._kernel_equation(fusion, atoms, producers)
-            producers |= dict.fromkeys(kernel.outvars, kernel)
+        for fusion in self.plan.add_computation(computation):
+            if kernel := self._kernel_equation(fusion, atoms, producers):
+                producers |= dict.fromkeys(kernel.outvars, kernel)
+            else:
+                self.plan.fusions.remove(fusion)
+                self.plan.missed += [Missed(reduce, _NO_ROUTE) for reduce in fusion.match.reductions]
         return _in_order(equations, producers)
 
     def _kernel_equation(
         self, fusion: Fusion, atoms: dict[str, list[Atom]], producers: dict[jex.Var, jex.JaxprEqn]
-    ) -> jex.JaxprEqn:
+    ) -> jex.JaxprEqn | None:
         indices, outputs = zip(
             *((i, v) for i, name in enumerate(fusion.match.results) for v in atoms[name]), strict=True
         )
-        call = KernelCall(fusion, self._plan.device, self._interpreted, indices, tuple(v.aval for v in outputs))
+        operands = [atoms[name][0] for name in fusion.match.operands]
+        mesh = _mesh_of(producers[outputs[0]], [*outputs, *operands])
+        if (route := route_for(mesh, self._devices, self._backend.interpreted)) is None:
+            return None
+        if mesh.empty and self._devices:
+            mesh = jax.sharding.AbstractMesh((self._devices,), ("devices",))
+        call = RegionCall(fusion, self._backend, route, mesh, indices, tuple(v.aval for v in outputs))
         kernel: jex.JaxprEqn = producers[outputs[0]].replace(
-            invars=[atoms[name][0] for name in fusion.match.operands],
-            outvars=list(outputs),
-            primitive=kernel_p,
-            params={"call": call},
+            invars=operands, outvars=list(outputs), primitive=region_p, params={"call": call}
         )
         return kernel
+
+
+def _mesh_of(equation: jex.JaxprEqn, atoms: Sequence[Any]) -> Any:
+    """The one that was current when the equation was traced, else that of its values."""
+    with equation.ctx.manager:
+        current = jax.sharding.get_abstract_mesh()
+    return next((mesh for mesh in (current, *(atom.aval.sharding.mesh for atom in atoms)) if not mesh.empty), current)
+
+
+def _with_buffer_reuse(jaxpr: jex.Jaxpr, donated: Collection[int] | None) -> jex.Jaxpr:
+    liveness = Liveness(jaxpr, None if donated is None else [jaxpr.invars[number] for number in donated])
+
+    def annotated(equation: jex.JaxprEqn) -> jex.JaxprEqn:
+        if equation.primitive is not region_p:
+            return equation
+        call, outputs = equation.params["call"], defaultdict(list)
+        for index, variable in zip(call.result_indices, equation.outvars, strict=True):
+            outputs[index].append(variable)
+        reusable = tuple(
+            (number, index)
+            for number, operand in enumerate(equation.invars)
+            for index, variables in outputs.items()
+            if liveness.may_reuse(equation, operand, variables)
+        )
+        result: jex.JaxprEqn = equation.replace(params={"call": replace(call, reusable=reusable)})
+        return result
+
+    result: jex.Jaxpr = jaxpr.replace(eqns=[annotated(equation) for equation in jaxpr.eqns])
+    return result
 
 
 def _in_order(equations: list[jex.JaxprEqn], producers: dict[jex.Var, jex.JaxprEqn]) -> list[jex.JaxprEqn]:

@@ -23,7 +23,7 @@ _SAME_NAME = """
     abs acos acosh add and asin asinh atan2 atanh cbrt ceil clamp cosh erf exp2 floor fma log log2 logistic not
     or rsqrt sign sinh sqrt tan tanh xor
 """
-_ELEMENTWISE = {name: name for name in _SAME_NAME.split()} | {
+ELEMENTWISE = {name: name for name in _SAME_NAME.split()} | {
     "add_any": "add",
     "bitcast_convert_type": "bitcast-convert",
     "clz": "count-leading-zeros",
@@ -49,7 +49,7 @@ _ELEMENTWISE = {name: name for name in _SAME_NAME.split()} | {
     "sub": "subtract",
 }
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
-_REDUCTIONS = {
+REDUCTIONS = {
     f"reduce_{name}": combiner
     for name, combiner in zip(("sum", "prod", "max", "min", "and", "or", "xor"), reducers.COMBINERS, strict=True)
 }
@@ -139,9 +139,9 @@ class Translation:
 
         if name == "bitcast_convert_type" and operands[0].shape.dims != shape.dims:
             return None
-        if name in _ELEMENTWISE:
+        if name in ELEMENTWISE:
             bits = {key: str(params[key]) for key in ("exponent_bits", "mantissa_bits") if key in params}
-            return add(_ELEMENTWISE[name], *spread(*operands), **bits)
+            return add(ELEMENTWISE[name], *spread(*operands), **bits)
         if name in _COMPARISONS:
             return add("compare", *spread(*operands), direction=name.upper())
         if name == "select_n" and len(operands) == 3 and operands[0].shape.dtype == "pred":
@@ -173,12 +173,12 @@ class Translation:
             return add("iota", iota_dimension=str(params["dimension"]))
         if name == "concatenate":
             return add("concatenate", *operands, dimensions=integer_list([params["dimension"]]))
-        if name in _REDUCTIONS:
+        if name in REDUCTIONS:
             start = self._builder.scalar(
-                shape.dtype, format_scalar(reducers.neutral_value(_REDUCTIONS[name], shape.dtype))
+                shape.dtype, format_scalar(reducers.neutral_value(REDUCTIONS[name], shape.dtype))
             )
             reduce = add("reduce", *operands, start, dimensions=integer_list(params["axes"]))
-            reduce.called = {"to_apply": (reducers.make_reducer(_REDUCTIONS[name], shape.dtype),)}
+            reduce.called = {"to_apply": (reducers.make_reducer(REDUCTIONS[name], shape.dtype),)}
             return reduce
         if name == "gather" and (attributes := _gather_attributes(params, operands[1].shape)):
             return add("gather", *operands, **attributes)
@@ -197,9 +197,9 @@ class Translation:
 
 
 def _shape(aval: Any) -> Shape:
-    """Keys, references, tokens and arrays of symbolic size are opaque."""
+    """Keys, references, tokens, and arrays of symbolic size, in host memory or not yet summed are opaque."""
     is_array = type(aval).__name__ == "ShapedArray" and all(isinstance(size, int) for size in aval.shape)
-    dtype = _HLO_TYPES.get(aval.dtype.name) if is_array else None
+    dtype = _HLO_TYPES.get(aval.dtype.name) if is_array and jax_internals.is_plain_array(aval) else None
     return Shape(dtype, tuple(aval.shape)) if dtype else Shape("opaque")
 
 

@@ -10,6 +10,9 @@ from typing import Any
 import jax
 from jax.experimental import topologies
 
+from fusion.hlo.errors import FusionError
+from fusion.runtime.gpu import missing_plugin
+
 # The public figures of an H100 SXM, under the names of XLA's GpuDeviceInfoProto.
 _H100 = {
     "core_count": 132,
@@ -34,6 +37,8 @@ _H100 = {
 
 @cache
 def absent_h100s(count: int = 1) -> Sequence[Any]:
+    if advice := missing_plugin("cuda"):
+        raise FusionError(advice)
     # XLA assembles Triton's PTX with the first ptxas on PATH, and the system's may be too old for it.
     tools = Path(sysconfig.get_path("purelib"), "nvidia", "cu13", "bin")
     os.environ["PATH"] = f"{tools}{os.pathsep}{os.environ['PATH']}"

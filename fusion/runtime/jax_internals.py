@@ -1,11 +1,17 @@
 """Every use of a private JAX name."""
 
+from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.extend.core as jex
+import numpy as np
 from jax._src import core, effects, sharding_impls, source_info_util
 from jax._src.interpreters import ad, partial_eval
+from jax._src.lib import gpu_triton, xla_client
+from jax._src.lib.mlir import ir
 from jax._src.named_sharding import UnspecifiedValue
+from numpy.typing import NDArray
 
 _private: Any = core  # for names that only some releases have
 
@@ -58,6 +64,12 @@ def is_placed(equation: jex.JaxprEqn) -> bool:
     return any(getattr(equation.ctx, setting, None) for setting in settings)
 
 
+def is_plain_array(aval: Any) -> bool:
+    """Whether it is in device memory, and no sum across devices is pending on it."""
+    spec = aval.sharding.spec
+    return aval.memory_space == jax.memory.Space.Device and not spec.unreduced and not spec.reduced
+
+
 def constrains_nothing(equation: jex.JaxprEqn) -> bool:
     """Whether a nested `jit` leaves shardings and layouts open."""
     shardings = (*equation.params["in_shardings"], *equation.params["out_shardings"])
@@ -65,12 +77,74 @@ def constrains_nothing(equation: jex.JaxprEqn) -> bool:
     return all(isinstance(s, UnspecifiedValue) for s in shardings) and not any(layouts)
 
 
-def is_partitioned(lowering_context: Any) -> bool:
-    """Whether XLA will still divide this program among several devices."""
+def lowered_device_count(lowering_context: Any) -> int:
     context = lowering_context.module_context.axis_context
     if isinstance(context, sharding_impls.SPMDAxisContext):
-        return any(size > 1 for axis, size in context.mesh.shape.items() if axis not in context.manual_axes)
-    return bool(getattr(context, "num_devices", 1) > 1)
+        return int(context.mesh.size)
+    return int(getattr(context, "num_devices", 1))
+
+
+def uses_shardy() -> bool:
+    """Releases before 0.11 can still be switched to GSPMD."""
+    return bool(getattr(jax.config, "jax_use_shardy_partitioner", True))
+
+
+def with_devices(lowering_context: Any) -> Any:
+    """A context in which `custom_partitioning` lowers, for callbacks that look at tiles and never at devices.
+
+    JAX passes devices only to programs that asked for them while being traced, and then refuses some that
+    `jax.jit` accepts, such as those with two meshes.
+    """
+    module = lowering_context.module_context
+    count = module.axis_context.num_devices
+    stand_ins = sharding_impls.ShardingContext(count, (jax.local_devices()[0],) * count)
+    return lowering_context.replace(module_context=module.replace(axis_context=stand_ins))
+
+
+def device_count(sharding: Any) -> int:
+    return len(sharding._device_assignment)
+
+
+def tiles_of(sharding: Any, rank: int) -> NDArray[Any]:
+    """Device numbers, indexed by the tile along each dimension and then by the copy."""
+    tiled = sharding._to_xla_hlo_sharding(rank)
+    if not tiled.is_tiled():
+        return np.arange(device_count(sharding)).reshape(*[1] * rank, -1)
+    return np.array(tiled.tile_assignment_devices()).reshape(*tiled.tile_assignment_dimensions()[:rank], -1)
+
+
+def sharding_of(tiles: NDArray[Any], like: Any) -> Any:
+    """The inverse of `tiles_of`: `like` itself if it has these tiles."""
+    if np.array_equal(np.sort(tiles), np.sort(tiles_of(like, tiles.ndim - 1))):
+        return like
+    proto = xla_client.OpSharding()
+    if tiles.shape[-1] < tiles.size:
+        proto.type = xla_client.OpSharding.Type.OTHER
+        proto.replicate_on_last_tile_dim = tiles.shape[-1] > 1
+        proto.tile_assignment_dimensions = tiles.shape if tiles.shape[-1] > 1 else tiles.shape[:-1]
+        proto.tile_assignment_devices = tiles.ravel().tolist()
+    return sharding_impls.GSPMDSharding(like._device_assignment, proto)
+
+
+def mark(value: Any, name: str, text: str) -> None:
+    """Put an attribute, which XLA ignores, on the operation that makes an MLIR value."""
+    value.owner.attributes[name] = ir.StringAttr.get(text)
+
+
+def donated_arguments(operands: Sequence[Any]) -> list[int] | None:
+    """The numbers of the operands that the caller donates; None unless the program's entry is being lowered."""
+    function: Any = ir.InsertionPoint.current.block.owner
+    if "sym_name" not in function.attributes or function.attributes["sym_name"].value != "main":
+        return None
+    attributes = list(function.attributes["arg_attrs"]) if "arg_attrs" in function.attributes else []
+    arguments = zip(function.regions[0].blocks[0].arguments, attributes, strict=False)
+    donated = {value for value, each in arguments if "tf.aliasing_output" in each or "jax.buffer_donor" in each}
+    return [number for number, operand in enumerate(operands) if operand in donated]
+
+
+def has_triton_call(platform: str) -> bool:
+    """Whether JAX's plugin for `cuda` or `rocm` is installed."""
+    return getattr(gpu_triton, "_cuda_triton" if platform == "cuda" else "_hip_triton", None) is not None
 
 
 def user_line(equation: jex.JaxprEqn) -> str | None:

@@ -1,0 +1,95 @@
+"""A region on an automatic mesh, where the shardings are known only once XLA's partitioner calls back."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
+from numpy.typing import NDArray
+
+from fusion.hlo.ir import Instruction
+from fusion.jax_api.factors import Factors
+from fusion.jax_api.shard import RunKernel, Shard
+from fusion.match.axes import Digit, Digits
+from fusion.match.region import Region
+from fusion.runtime import jax_internals
+from fusion.runtime.arrays import numpy_dtype
+
+_DEVICES = "devices"
+
+
+class _Tiling:
+    """A division read from XLA's own tiles, so that it needs no mesh of the user's, and may cut one of its axes."""
+
+    def __init__(self, pieces: Digits, sharding: Any, factors: Factors) -> None:
+        self.devices: int = jax_internals.device_count(sharding)
+        tiles = jax_internals.tiles_of(sharding, len(pieces))
+        coordinates = np.unravel_index(np.argsort(tiles, axis=None), tiles.shape)
+        axes = [axis for axis, piece in enumerate(pieces) if tiles.shape[axis] > 1 and piece in factors.divisible]
+        self.counts = {pieces[axis]: tiles.shape[axis] for axis in axes}
+        # By device. Each device is one copy of one tile, so a collective has to stay within its copy.
+        self._indices = {pieces[axis]: coordinates[axis] for axis in axes}
+        self._copies = [coordinate for axis, coordinate in enumerate(coordinates) if axis not in axes]
+
+    def index(self, factor: Digit) -> jax.Array:
+        return jnp.asarray(self._indices[factor], np.int32)[lax.axis_index(_DEVICES)]
+
+    def peers(self, factors: Sequence[Digit]) -> dict[str, Any]:
+        others = [index for factor, index in self._indices.items() if factor not in factors]
+        groups = self._sorted([*self._copies, *others]).reshape(-1, math.prod(self.counts[f] for f in factors))
+        return {"axis_name": _DEVICES, "axis_index_groups": groups.tolist()}
+
+    def sharding(self, pieces: Digits, like: Any) -> Any:
+        devices = self._sorted([self._indices[piece] for piece in pieces if piece in self.counts])
+        return jax_internals.sharding_of(devices.reshape(*(self.counts.get(piece, 1) for piece in pieces), -1), like)
+
+    def _sorted(self, keys: Sequence[NDArray[Any]]) -> NDArray[Any]:
+        return np.lexsort([np.arange(self.devices), *reversed(keys)])
+
+
+def run_on_automatic_mesh(region: Region, operands: Sequence[jax.Array], run_kernel: RunKernel) -> list[jax.Array]:
+    factors, parameters, results = Factors(region), region.body.parameters, region.body.results
+
+    def result_types(*_: jax.Array) -> list[jax.Array]:
+        """Traced for its types. JAX would run it on one device, where this route is never taken."""
+        return [lax.full(factors.dims(result), 0, numpy_dtype(result.shape.dtype)) for result in results]
+
+    def partition(_: Any, operand_types: Any, proposed_results: Any) -> Any:
+        values = [*parameters, *results]
+        proposed = [each.sharding for each in (*operand_types, *proposed_results)]
+        tilings = [
+            _Tiling(factors.of_value(v), sharding, factors) for v, sharding in zip(values, proposed, strict=True)
+        ]
+        # The largest value stays where it is, and XLA moves whatever disagrees with it.
+        leader = max(range(len(values)), key=lambda i: (values[i].shape.size, math.prod(tilings[i].counts.values())))
+        tiling = tilings[leader]
+        shardings = [tiling.sharding(factors.of_value(v), like) for v, like in zip(values, proposed, strict=True)]
+        return (
+            jax.sharding.AbstractMesh((tiling.devices,), (_DEVICES,)),
+            lambda *arrays: Shard(region, factors, tiling).run(arrays, run_kernel),
+            shardings[len(parameters) :],
+            tuple(shardings[: len(parameters)]),
+        )
+
+    call: Any = custom_partitioning(result_types)
+    call.def_partition(partition, decode_shardings=False, sharding_rule=_rule(factors, parameters, results))
+    outputs = call(*(lax.reshape(x, factors.dims(value)) for x, value in zip(operands, parameters, strict=True)))
+    return [lax.reshape(output, result.shape.dims) for output, result in zip(outputs, results, strict=True)]
+
+
+def _rule(factors: Factors, operands: Sequence[Instruction], results: Sequence[Instruction]) -> SdyShardingRule:
+    """Tells the partitioner which dimensions are the same, so that shardings propagate through the kernel."""
+
+    def name(piece: Digit) -> str:
+        return f"{piece.axis}_{piece.stride}_{piece.size}"
+
+    def mappings(values: Sequence[Instruction]) -> tuple[ArrayMapping, ...]:
+        return tuple(ArrayMapping(*map(name, factors.of_value(value))) for value in values)
+
+    pieces = dict.fromkeys(piece for value in (*operands, *results) for piece in factors.of_value(value))
+    whole = tuple(name(piece) for piece in pieces if piece not in factors.divisible)
+    return SdyShardingRule(mappings(operands), mappings(results), need_replication_factors=whole)

@@ -1,0 +1,88 @@
+"""A region as XLA operations: for a kernel that does not compile, and for rows that span devices."""
+
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from fusion.hlo import reducers
+from fusion.hlo.ir import Computation, Instruction
+from fusion.hlo.literals import uniform_value
+from fusion.jax_api.translate import ELEMENTWISE, REDUCTIONS
+from fusion.runtime.arrays import numpy_dtype
+
+Fold = Callable[[Instruction, jax.Array], jax.Array]
+
+_LAX_NAMES = {opcode: name for name, opcode in ELEMENTWISE.items()} | {
+    "add": "add",
+    **{opcode: f"bitwise_{opcode}" for opcode in ("and", "not", "or", "xor")},
+}
+_LAX_REDUCTIONS = {combiner: name for name, combiner in REDUCTIONS.items()}
+
+
+def combiner_of(reduce: Instruction) -> str:
+    """On booleans, always one of the logical operations."""
+    combiner = reducers.combiner(reduce)
+    assert combiner, "the support table refuses other reducers"
+    logical = {"add": "or", "maximum": "or", "minimum": "and", "multiply": "and"}
+    return logical.get(combiner, combiner) if reduce.shape.dtype == "pred" else combiner
+
+
+def reduce_with(combiner: str, operand: jax.Array, axes: Sequence[int]) -> jax.Array:
+    reduced: jax.Array = getattr(lax, _LAX_REDUCTIONS[combiner])(operand, tuple(axes))
+    return reduced
+
+
+def fold_locally(reduce: Instruction, operand: jax.Array) -> jax.Array:
+    return reduce_with(combiner_of(reduce), operand, reduce.dimensions)
+
+
+def evaluate(body: Computation, operands: Sequence[jax.Array], fold: Fold = fold_locally) -> list[jax.Array]:
+    """`fold` reduces an operand as a `reduce` says, but for its initial value."""
+    values = dict(zip(body.parameters, operands, strict=True))
+    for instruction in body.instructions:
+        if instruction.opcode not in ("parameter", "tuple"):
+            values[instruction] = _value(instruction, [values[operand] for operand in instruction.operands], fold)
+    return [values[result] for result in body.results]
+
+
+def _value(instruction: Instruction, inputs: list[jax.Array], fold: Fold) -> jax.Array:
+    dims, dtype, attributes = instruction.shape.dims, numpy_dtype(instruction.shape.dtype), instruction.attributes
+    match instruction.opcode:
+        case "constant":
+            return lax.full(dims, np.array(uniform_value(instruction), dtype))
+        case "iota":
+            return lax.broadcasted_iota(dtype, dims, instruction.integers("iota_dimension")[0])
+        case "broadcast":
+            return lax.broadcast_in_dim(inputs[0], dims, instruction.dimensions)
+        case "reshape":
+            return lax.reshape(inputs[0], dims)
+        case "transpose":
+            return lax.transpose(inputs[0], instruction.dimensions)
+        case "convert":
+            return lax.convert_element_type(inputs[0], dtype)
+        case "bitcast-convert":
+            return lax.bitcast_convert_type(inputs[0], dtype)
+        case "reduce-precision":
+            return lax.reduce_precision(inputs[0], int(attributes["exponent_bits"]), int(attributes["mantissa_bits"]))
+        case "round-nearest-even":
+            return lax.round(inputs[0], lax.RoundingMethod.TO_NEAREST_EVEN)
+        case "round-nearest-afz":
+            return lax.round(inputs[0], lax.RoundingMethod.AWAY_FROM_ZERO)
+        case "select":
+            return jnp.where(inputs[0], inputs[1], inputs[2])
+        case "compare":
+            return _apply(attributes["direction"].lower(), *inputs)
+        case "reduce":
+            folded = fold(instruction, inputs[0])
+            if reducers.starts_neutral(instruction):
+                return folded
+            return _apply(_LAX_NAMES[combiner_of(instruction)], inputs[1], folded)
+    return _apply(_LAX_NAMES[instruction.opcode], *inputs)
+
+
+def _apply(name: str, *inputs: jax.Array) -> jax.Array:
+    result: jax.Array = getattr(lax, name)(*inputs)
+    return result

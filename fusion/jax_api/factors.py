@@ -1,0 +1,62 @@
+"""The factors of a region's iteration space: the stretches of its two axes that devices can divide."""
+
+import math
+from collections.abc import Mapping
+from itertools import pairwise
+
+from fusion.hlo.ir import Instruction
+from fusion.match.axes import COLUMN, ROW, Digit, Digits
+from fusion.match.region import Region
+
+
+class Factors:
+    """A factor is a digit that every value either has whole, within one dimension, or lacks."""
+
+    def __init__(self, region: Region) -> None:
+        self._region = region
+        self._edges: dict[str, list[int]] = {}  # where every value can be cut
+        self.divisible: set[Digit] = set()
+        digits = {digit for axis_map in region.maps.values() for dim in axis_map for digit in dim}
+        for axis in (ROW, COLUMN):
+            edges = {1, region.space.length(axis)}
+            edges |= {edge for d in digits if d.axis == axis for edge in (d.stride, d.stride * d.size)}
+            # Where one value splits an axis as 6x4 and another as 4x6, only whole twelves can be dealt out.
+            edges |= {
+                math.lcm(*within) for low, high in pairwise(_shared(edges)) if (within := _within(edges, low, high))
+            }
+            self._edges[axis] = _shared(edges)
+            stretches = (pair for pair in pairwise(self._edges[axis]) if not _within(edges, *pair))
+            self.divisible |= {Digit(axis, high // low, low) for low, high in stretches}
+
+    def of_dimension(self, digits: Digits) -> Digits:
+        """The digits, cut so that each is either a factor or has no part in one."""
+        pieces = []
+        for digit in digits:
+            first, last = digit.stride, digit.stride * digit.size
+            cuts = [first, *(edge for edge in self._edges[digit.axis] if first < edge < last), last]
+            pieces += reversed([Digit(digit.axis, high // low, low) for low, high in pairwise(cuts)])
+        return tuple(pieces)
+
+    def of_value(self, value: Instruction) -> Digits:
+        return tuple(piece for digits in self._region.map_of(value) for piece in self.of_dimension(digits))
+
+    def dims(self, value: Instruction) -> tuple[int, ...]:
+        """The value's shape with a dimension for each factor, in which any division is a plain sharding."""
+        return tuple(piece.size for piece in self.of_value(value))
+
+    def shrunk(self, digit: Digit, sizes: Mapping[Digit, int]) -> Digit:
+        """The digit in the space where some factors have other sizes."""
+
+        def moved(edge: int) -> int:
+            below = [f for f in sizes if f.axis == digit.axis and f.stride * f.size <= edge]
+            return edge // math.prod(f.size for f in below) * math.prod(sizes[f] for f in below)
+
+        return Digit(digit.axis, moved(digit.stride * digit.size) // moved(digit.stride), moved(digit.stride))
+
+
+def _shared(edges: set[int]) -> list[int]:
+    return sorted(edge for edge in edges if all(edge % other == 0 or other % edge == 0 for other in edges))
+
+
+def _within(edges: set[int], low: int, high: int) -> list[int]:
+    return [edge for edge in edges if low < edge < high]

@@ -1,0 +1,103 @@
+"""The primitive that stands for one fusion in a jaxpr, and its route onto the devices."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import partial
+from typing import Any
+
+import jax
+import jax.extend.core as jex
+from jax.interpreters import mlir
+
+from fusion.jax_api.automatic_mesh import run_on_automatic_mesh
+from fusion.jax_api.canonical import canonical
+from fusion.jax_api.explicit_mesh import reshaped, run_on_explicit_mesh
+from fusion.jax_api.kernel_call import Reusable, run_region
+from fusion.jax_api.options import Backend
+from fusion.match.region import Region
+from fusion.passes.plan import Fusion
+from fusion.runtime import jax_internals
+
+
+class Route(Enum):
+    DIRECT = auto()  # one device, or the body of a `shard_map`
+    AUTOMATIC = auto()
+    EXPLICIT = auto()
+    REPLICATED = auto()  # every device runs the whole kernel
+
+
+def route_for(mesh: Any, devices: int | None, interpreted: bool) -> Route | None:
+    """None where JAX has no way to run a kernel per shard. `devices` is None before lowering."""
+    automatic, explicit = (any(mesh.shape[a] > 1 for a in axes) for axes in (mesh.auto_axes, mesh.explicit_axes))
+    if interpreted and (explicit or mesh.manual_axes):  # a host callback needs a `shard_map` that takes every axis
+        return None if mesh.auto_axes else Route.EXPLICIT if mesh.explicit_axes else Route.DIRECT
+    if explicit or mesh.manual_axes:
+        return None if automatic else Route.EXPLICIT if explicit else Route.DIRECT
+    if (devices or mesh.size) <= 1:
+        return Route.DIRECT
+    if interpreted:
+        # A host callback in `custom_partitioning` crashes XLA:CPU, so the host gets whole arrays. A bare callback
+        # runs on one device, and JAX gives other processes zeros for its result.
+        return Route.DIRECT if jax.process_count() == 1 else Route.REPLICATED
+    return Route.AUTOMATIC if jax_internals.uses_shardy() else None
+
+
+@dataclass(frozen=True, eq=False)
+class RegionCall:
+    fusion: Fusion
+    backend: Backend
+    route: Route
+    mesh: Any
+    # Duplicates in the jaxpr are one result of the kernel, so each output names its result.
+    result_indices: tuple[int, ...]
+    output_avals: tuple[Any, ...]
+    reusable: Reusable = ()
+
+    def __call__(self, *operands: jax.Array) -> list[jax.Array]:
+        region = self.fusion.region
+        if self.route is Route.EXPLICIT:
+            types = [self.output_avals[self.result_indices.index(i)] for i in range(len(region.body.results))]
+            with jax.sharding.use_abstract_mesh(self.mesh):
+                results = run_on_explicit_mesh(region, operands, self._run_kernel, self.mesh, types)
+                outputs = zip(self.result_indices, self.output_avals, strict=True)
+                return [reshaped(results[i], aval.shape, self.mesh, aval.sharding.spec) for i, aval in outputs]
+        if self.route is Route.AUTOMATIC:
+            results = run_on_automatic_mesh(region, operands, self._run_kernel)
+        elif self.route is Route.REPLICATED:
+            run, everywhere = partial(self._run_kernel, region), jax.sharding.PartitionSpec()
+            results = jax.shard_map(run, mesh=self.mesh, in_specs=everywhere, out_specs=everywhere, check_vma=False)(
+                operands
+            )
+        else:
+            results = self._run_kernel(region, operands)
+        return [results[index] for index in self.result_indices]
+
+    def __repr__(self) -> str:
+        return self.fusion.name
+
+    def _run_kernel(self, region: Region, operands: Sequence[jax.Array]) -> list[jax.Array]:
+        source = next((reduce.source for reduce in self.fusion.match.reductions if reduce.source), None)
+        keeps_results = len(region.body.results) == len(self.fusion.region.body.results)
+        reusable = self.reusable if keeps_results else ()
+        return run_region(self.fusion.pattern, region, operands, reusable, self.backend, source)
+
+
+def _lower(context: Any, *operands: Any, call: RegionCall) -> Any:
+    if call.route is not Route.AUTOMATIC:
+        return mlir.lower_fun(call, multiple_results=True)(context, *operands)
+    results = mlir.lower_fun(call, multiple_results=True)(jax_internals.with_devices(context), *operands)
+    # The module holds only the address of the callback, which JAX's persistent cache can be told to ignore.
+    # Without this mark, two programs that differ only inside a region would then share a cache entry.
+    form, numbers = canonical(call.fusion.pattern, call.fusion.region)
+    identity = (form.kernel(call.backend.device).source, numbers, call.reusable, call.backend.device)
+    for result in results:
+        jax_internals.mark(result, "fusion.kernel", hashlib.sha256(repr(identity).encode()).hexdigest())
+    return results
+
+
+region_p = jex.Primitive("fusion_region")
+region_p.multiple_results = True
+region_p.def_abstract_eval(lambda *_, call: list(call.output_avals))
+mlir.register_lowering(region_p, _lower, cacheable=False)

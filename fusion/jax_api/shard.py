@@ -1,0 +1,169 @@
+"""One device's share of a region."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from fusion.hlo import reducers
+from fusion.hlo.builder import Builder
+from fusion.hlo.ir import Instruction, integer_list
+from fusion.hlo.shape import Shape
+from fusion.jax_api.evaluate import combiner_of, evaluate, fold_locally, reduce_with
+from fusion.jax_api.factors import Factors
+from fusion.match.axes import COLUMN, ROW, AxisMap, Digit, Digits, Space, flatten
+from fusion.match.region import Region
+from fusion.runtime.arrays import numpy_dtype
+from fusion.schedule.schedule import ceil_div
+
+RunKernel = Callable[[Region, Sequence[jax.Array]], list[jax.Array]]
+
+
+class Division(Protocol):
+    """How devices divide the factors."""
+
+    @property
+    def counts(self) -> Mapping[Digit, int]:
+        """The number of shards of each factor that has several."""
+
+    def index(self, factor: Digit) -> jax.Array:
+        """Which of them this device has."""
+
+    def peers(self, factors: Sequence[Digit]) -> dict[str, Any]:
+        """The arguments of a collective among the devices that differ only in these factors."""
+
+
+class Shard:
+    """Takes and returns arrays in their factors' dimensions."""
+
+    def __init__(self, region: Region, factors: Factors, division: Division) -> None:
+        self._whole, self._factors, self._division = region, factors, division
+        self._sizes = {factor: ceil_div(factor.size, count) for factor, count in division.counts.items()}
+        self._iotas = [i for i in region.body.instructions if i.opcode == "iota" and self._divided(self._counted(i))]
+        # By name: the divided factors that a reduction removes.
+        self._reduced = {
+            i.name: self._divided(flatten(region.map_of(i.operands[0])[axis] for axis in i.dimensions))
+            for i in region.body.instructions
+            if i.opcode == "reduce"
+        }
+        self._originals = {instruction.name: instruction for instruction in region.body.instructions}
+        self._local = self._local_region()
+
+    def run(self, operands: Sequence[jax.Array], run_kernel: RunKernel) -> list[jax.Array]:
+        # An iota along a divided factor starts where the shard does, which only the running device knows.
+        positions = [self._positions(self._counted(i)).astype(numpy_dtype(i.shape.dtype)) for i in self._iotas]
+        parameters = self._local.body.parameters
+        inputs = [x.reshape(p.shape.dims) for x, p in zip([*operands, *positions], parameters, strict=True)]
+        if self._suits_a_kernel():
+            results = self._run_kernel(inputs, run_kernel)
+        else:
+            results = evaluate(self._local.body, inputs, self._fold_across_devices)
+        pieces = map(self._factors.of_value, self._whole.body.results)
+        return [x.reshape([self._sizes.get(p, p.size) for p in each]) for x, each in zip(results, pieces, strict=True)]
+
+    def _suits_a_kernel(self) -> bool:
+        """Whether nothing in the region waits for another device."""
+        users, root = self._local.body.users(), self._local.body.root
+
+        def is_final(value: Instruction) -> bool:
+            return all(u.opcode == "tuple" or (u.implied_rounding and is_final(u)) for u in users[value])
+
+        partial = [i for i in self._local.body.instructions if self._reduced.get(i.name)]
+        return all(factor.axis == ROW for factor in self._sizes) and all(
+            # With one row to a device, a sum over rows would look like any other value.
+            self._local.space.rows > 1 and (i is root or is_final(i)) and not self._padded(self._reduced[i.name])
+            for i in partial
+        )
+
+    def _run_kernel(self, inputs: Sequence[jax.Array], run_kernel: RunKernel) -> list[jax.Array]:
+        """A sum over the rows of all devices leaves the kernel unrounded, and is rounded once it is whole."""
+        body = self._local.body
+        unrounded = [
+            result.operands[0] if result.implied_rounding and self._reduced.get(result.operands[0].name) else result
+            for result in body.results
+        ]
+        distinct = list(dict.fromkeys(unrounded))
+        builder = Builder(instruction.name for instruction in body.instructions)
+        builder.instructions += [instruction for instruction in body.instructions if instruction.opcode != "tuple"]
+        outputs = run_kernel(replace(self._local, body=builder.build(body.name, *distinct)), inputs)
+        whole = {value: self._combined(value, output) for value, output in zip(distinct, outputs, strict=True)}
+        return [whole[v].astype(numpy_dtype(r.shape.dtype)) for v, r in zip(unrounded, body.results, strict=True)]
+
+    def _fold_across_devices(self, reduce: Instruction, operand: jax.Array) -> jax.Array:
+        axis_map = self._whole.map_of(self._originals[reduce.name].operands[0])
+        for axis in reduce.dimensions:
+            if self._padded(self._divided(axis_map[axis])):
+                neutral = np.array(reducers.neutral_value(combiner_of(reduce), reduce.shape.dtype), operand.dtype)
+                is_real = lax.broadcast_in_dim(self._is_real(axis_map[axis]), operand.shape, [axis])
+                operand = jnp.where(is_real, operand, neutral)
+        return self._combined(reduce, fold_locally(reduce, operand))
+
+    def _combined(self, value: Instruction, partial: jax.Array) -> jax.Array:
+        if not (factors := self._reduced.get(value.name)):
+            return partial
+        combiner, peers = combiner_of(value), self._division.peers(factors)
+        if combiner in ("and", "or") and value.shape.dtype == "pred":
+            return jnp.not_equal((lax.pmin if combiner == "and" else lax.pmax)(partial.astype(np.int32), **peers), 0)
+        if collective := {"add": lax.psum, "maximum": lax.pmax, "minimum": lax.pmin}.get(combiner):
+            return jnp.asarray(collective(partial, **peers))
+        return reduce_with(combiner, lax.all_gather(partial, **peers), [0])  # JAX has no all-reduce for these
+
+    def _local_region(self) -> Region:
+        whole = self._whole
+        builder = Builder(self._originals)
+        maps: dict[str, AxisMap] = {}
+        new: dict[Instruction, Instruction] = {}
+        for original in whole.body.instructions:
+            if original.opcode == "tuple":
+                new[original] = builder.tuple_of([new[operand] for operand in original.operands])
+                continue
+            copy = new[original] = original.rewired(new)
+            axis_map = maps[copy.name] = tuple(map(self._shrunk, whole.map_of(original)))
+            copy.shape = replace(copy.shape, dims=tuple(math.prod(d.size for d in digits) for digits in axis_map))
+            if original in self._iotas:
+                (axis,) = original.integers("iota_dimension")
+                number = len(whole.body.parameters) + self._iotas.index(original)
+                positions = builder.parameter(number, Shape(copy.shape.dtype, (copy.shape.dims[axis],)), "positions")
+                maps[positions.name] = (axis_map[axis],)
+                copy.opcode, copy.operands = "broadcast", (positions,)
+                copy.attributes = {"dimensions": integer_list([axis])}
+            builder.keep(copy)
+        space = Space(*(self._factors.shrunk(Digit(a, whole.space.length(a)), self._sizes).size for a in (ROW, COLUMN)))
+        body = replace(whole.body, instructions=builder.instructions, root=new[whole.body.root])
+        return replace(whole, space=space, body=body, maps=maps)
+
+    def _shrunk(self, digits: Digits) -> Digits:
+        shrunk = (self._factors.shrunk(digit, self._sizes) for digit in digits)
+        return flatten([tuple(digit for digit in shrunk if digit.size > 1)])
+
+    def _counted(self, iota: Instruction) -> Digits:
+        return self._whole.map_of(iota)[iota.integers("iota_dimension")[0]]
+
+    def _divided(self, digits: Digits) -> list[Digit]:
+        return [piece for piece in self._factors.of_dimension(digits) if piece in self._sizes]
+
+    def _padded(self, factors: Sequence[Digit]) -> bool:
+        """XLA pads the last shards of a factor that the devices do not divide evenly."""
+        return any(factor.size % self._division.counts[factor] for factor in factors)
+
+    def _coordinates(self, digits: Digits) -> list[tuple[Digit, jax.Array]]:
+        """For the local elements of a dimension, their index along each of its factors in the whole array."""
+        pieces = self._factors.of_dimension(digits)
+        dims = [self._sizes.get(piece, piece.size) for piece in pieces]
+        dtype = np.int32 if math.prod(piece.size for piece in pieces) < 2**31 else np.int64
+        starts = [self._division.index(p).astype(dtype) * self._sizes[p] if p in self._sizes else 0 for p in pieces]
+        return [(p, lax.broadcasted_iota(dtype, dims, axis).ravel() + starts[axis]) for axis, p in enumerate(pieces)]
+
+    def _positions(self, digits: Digits) -> jax.Array:
+        (_, positions), *inner = self._coordinates(digits)
+        for piece, coordinate in inner:
+            positions = positions * piece.size + coordinate
+        return positions
+
+    def _is_real(self, digits: Digits) -> jax.Array:
+        return jnp.stack([coordinate < piece.size for piece, coordinate in self._coordinates(digits)]).all(axis=0)

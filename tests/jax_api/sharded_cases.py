@@ -1,0 +1,75 @@
+"""Programs on a 2x2 mesh, with the shardings of their arguments."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from tests.jax_api.support import causal_softmax, cross_entropy, normal, rms_norm, rms_norm_backward
+
+BOTH = ("a", "b")
+LABELS = np.array([0, 7, 8, 31, 16, 15, 24, 3], np.int32)
+
+
+class Case(NamedTuple):
+    function: Callable
+    arguments: tuple
+    specs: tuple
+    kernel_rows: int | None  # on each device; None if the rows span devices, so that XLA runs the region
+    collectives: frozenset = frozenset()
+
+    def placed(self, mesh):
+        return [jax.device_put(x, NamedSharding(mesh, s)) for x, s in zip(self.arguments, self.specs, strict=True)]
+
+    def types(self, mesh):
+        pairs = zip(self.arguments, self.specs, strict=True)
+        return [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=NamedSharding(mesh, spec)) for x, spec in pairs]
+
+
+def mesh_of(devices, *kinds):
+    return Mesh(np.array(devices).reshape(2, 2), BOTH, axis_types=(kinds * 2)[:2])
+
+
+def one_hot_cross_entropy(logits, labels):
+    """Explicit meshes refuse a gather along a sharded axis."""
+    return -jnp.where(labels[:, None] == jnp.arange(logits.shape[1]), jax.nn.log_softmax(logits), 0).sum()
+
+
+def group_norm(x):
+    return jax.nn.standardize(x.reshape(len(x), 4, -1)).reshape(x.shape)
+
+
+def every_combiner(x):
+    positive = (x > 2).any(-1, keepdims=True) ^ (x > -2).all(-1, keepdims=True)
+    return jnp.where(positive, x - x.min(-1, keepdims=True), x * (1 + x / 9).prod(-1, keepdims=True))
+
+
+SUMS = frozenset({"all-reduce"})
+X, G, SCALE, CUBE = normal(8, 32), normal(8, 32, seed=1), normal(32, seed=2), normal(2, 8, 32)
+CASES = {
+    "rows": Case(rms_norm, (X, SCALE), (P(BOTH), P()), 2),
+    "rows on the minor mesh axis": Case(jax.nn.softmax, (X,), (P("b"),), 4),
+    "two parallel axes and a mask of positions": Case(causal_softmax, (CUBE,), (P("b", "a"),), 4),
+    "groups": Case(group_norm, (X,), (P("a", "b"),), 8),
+    "weight gradient": Case(rms_norm_backward, (G, X, SCALE), (P("a"), P("a"), P()), 4, SUMS),
+    "weight gradient, one row each": Case(
+        rms_norm_backward, (G[:4], X[:4], SCALE), (P(BOTH), P(BOTH), P()), None, SUMS
+    ),
+    "reduced axis": Case(causal_softmax, (normal(32, 32),), (P(None, ("b", "a")),), None, SUMS),
+    "both axes": Case(rms_norm_backward, (G, X, SCALE), (P("a", "b"), P("a", "b"), P("b")), None, SUMS),
+    "vocabulary": Case(jax.value_and_grad(one_hot_cross_entropy), (X, LABELS), (P("a", "b"), P("a")), None, SUMS),
+}
+AUTOMATIC_CASES = CASES | {
+    "labels": Case(jax.value_and_grad(cross_entropy), (X, LABELS), (P(BOTH), P(BOTH)), 2, SUMS),
+    "labels in a sharded vocabulary": Case(
+        jax.value_and_grad(cross_entropy), (X, LABELS), (P(None, BOTH), P()), None, SUMS
+    ),
+    "a mesh axis across two factors": Case(
+        lambda x: causal_softmax(x.reshape(2, 4, 32)).reshape(8, 32), (X,), (P(BOTH),), 2
+    ),
+}
+ON_BOTH_KINDS = [(AxisType.Auto, name) for name in AUTOMATIC_CASES] + [(AxisType.Explicit, name) for name in CASES]

@@ -1,0 +1,137 @@
+"""A result takes the buffer of an operand that dies in the kernel."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import fusion
+from fusion.emit.emitter import emit_kernel
+from fusion.jax_api.in_place import overwritten_operands
+from fusion.jax_api.options import Options
+from fusion.jax_api.region_call import region_p
+from fusion.jax_api.substitute import Substitution
+from fusion.runtime import models, triton_internals
+from fusion.runtime.absent_gpu import compile_for_h100
+from fusion.runtime.arrays import numpy_dtype
+from fusion.runtime.interpret import interpret
+from fusion.runtime.loading import load_source
+from fusion.schedule.choose import choose_schedule
+from fusion.schedule.schedule import Kind
+from tests.jax_api.support import cross_entropy, normal, rms_norm_backward, triton_calls
+
+DEVICE = fusion.get_device("h100")
+X, W, LABELS = normal(256, 256), normal(256, 256, seed=1), np.arange(256, dtype=np.int32)
+softmax = jax.nn.softmax
+
+
+def region_calls(function, *arguments, donated=()):
+    substitution = Substitution(Options(DEVICE, fast_math=False, interpret=False, strict=True), devices=1)
+    fused = substitution.apply(jax.make_jaxpr(function)(*arguments), donated)
+    return [equation.params["call"] for equation in fused.eqns if equation.primitive is region_p]
+
+
+def logits_gradient(x, w):
+    return jax.grad(lambda x: cross_entropy(x @ w, LABELS))(x)
+
+
+def read_by_a_later_dot(x, w):
+    return softmax(scores := x @ w) @ scores
+
+
+def read_by_an_earlier_dot(x, w):
+    scores = x @ w
+    return softmax(scores + (scores @ w)[0]) @ w
+
+
+def read_by_an_unrelated_dot(x, w):
+    return softmax(scores := x @ w) @ w, scores @ x
+
+
+# The function, its donated arguments, and whether a buffer is reused.
+LIVENESS = {
+    "the gradient over the logits": (logits_gradient, (), True),
+    "a temporary, into the program's result": (lambda x, w: softmax(x @ w), (), True),
+    "a donated argument": (lambda x, w: softmax(x), (0,), True),
+    "read by an earlier dot": (read_by_an_earlier_dot, (), True),
+    "an argument": (lambda x, w: softmax(x) @ w, (), False),
+    "a view of an argument": (lambda x, w: softmax(jax.lax.optimization_barrier(x.reshape(128, -1))), (), False),
+    "returned too": (lambda x, w: (softmax(scores := x @ w), scores.ravel()), (), False),
+    "read by a later dot": (read_by_a_later_dot, (), False),
+    "read by an unrelated dot": (read_by_an_unrelated_dot, (), False),
+    "a temporary, into a buffer that its dot reads": (lambda x, w: softmax(x @ w), (0,), False),
+}
+
+
+@pytest.mark.parametrize("name", LIVENESS)
+def test_only_a_dying_operand_is_offered(name):
+    function, donated, reuses = LIVENESS[name]
+    (call,) = region_calls(function, X, W, donated=donated)
+    assert bool(call.reusable) == reuses
+
+
+@pytest.mark.offline_gpu
+@pytest.mark.parametrize("name", LIVENESS)
+def test_xla_adds_no_copy(name):
+    function, donated, reuses = LIVENESS[name]
+    compiled = compile_for_h100(fusion.jit(function, device="h100", strict=True, donate_argnums=donated), X, W)
+    (call,) = triton_calls(compiled)
+    assert ("output_to_operand_aliasing" in call.attributes) == reuses
+    theirs = compile_for_h100(jax.jit(function, donate_argnums=donated), X, W)
+    copies = [len(re.findall(r"f32\[\d+,\d+\]\S* copy\(", each.as_text())) for each in (compiled, theirs)]
+    assert copies[0] <= copies[1]
+
+
+def run_in_place(kernel, operands, overwritten):
+    """As the GPU does: one address for an operand and the result that replaces it."""
+
+    def launcher(launch, inputs):
+        arrays = dict(zip(launch.inputs, inputs, strict=True))
+        for buffer in launch.outputs:
+            fresh = np.empty(buffer.stored_dims, numpy_dtype(buffer.shape.dtype))
+            arrays[buffer] = arrays[overwritten[buffer]].reshape(fresh.shape) if buffer in overwritten else fresh
+        triton_internals.interpret_function(
+            load_source(kernel.source)[launch.function],
+            launch.configs[0].programs,
+            [(array.ctypes.data, buffer.shape.dtype) for buffer, array in arrays.items()],
+            launch.configs[0].constants,
+            models.LIBRARY,
+            models.instruction_model,
+            lambda *_: None,
+        )
+        return [arrays[buffer] for buffer in launch.outputs]
+
+    return kernel.run([operand.copy() for operand in operands], launcher)
+
+
+def read_again(x):
+    """The first result is stored by a pass that is not the last to read `x`."""
+    centred = x - x.max(-1, keepdims=True)
+    return centred, x * jnp.sin(centred).sum(-1, keepdims=True)
+
+
+@pytest.mark.parametrize("kind", Kind)
+@pytest.mark.parametrize("function", [read_again, lambda x: rms_norm_backward(x[0], x[1], x[2, 0])])
+def test_writing_in_place_changes_no_value(function, kind):
+    (call,) = region_calls(function, normal(3, 4, 512))
+    region = call.fusion.region
+    kernel = emit_kernel("kernel", region, choose_schedule(region, DEVICE, kind), DEVICE)
+    every_pair = np.ndindex(len(kernel.operands), len(kernel.results))
+    overwritten = overwritten_operands(region, kernel, DEVICE, every_pair)
+    operands = [normal(*buffer.stored_dims, seed=seed) for seed, buffer in enumerate(kernel.operands)]
+    assert overwritten
+    for got, want in zip(run_in_place(kernel, operands, overwritten), interpret(kernel, operands), strict=True):
+        np.testing.assert_array_equal(got, want)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: softmax(x).astype(jnp.float16), lambda x: softmax(x.T), lambda x: x.max(-1)[:, None] + jnp.tri(256)],
+)
+def test_a_result_of_another_type_order_or_origin_gets_its_own_buffer(function):
+    (call,) = region_calls(function, X)
+    region = call.fusion.region
+    kernel = emit_kernel("kernel", region, call.fusion.schedule, DEVICE)
+    assert not overwritten_operands(region, kernel, DEVICE, [(0, 0)])
