@@ -56,7 +56,8 @@ class _Memory:
         for buffer in self._launch.outputs if is_store else self._launch.inputs:
             start, end = self._bounds[buffer]
             if start <= first and last < end:
-                self._loads[buffer] += 0 if is_store else addresses.size
+                if not is_store:
+                    self._loads[buffer] += addresses.size
                 return
         verb, allowed = ("writes", "outputs") if is_store else ("reads", "inputs")
         raise KernelFault(f"{self._launch.function} {verb} outside its {allowed}")

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, Protocol
 from unittest import mock
 
@@ -75,12 +76,24 @@ def interpret_function(
     for address, dtype in buffers:
         pointer = tl.pointer_type(getattr(tl, triton_type_name(dtype)))
         pointers.append(tl.tensor(interpreter.TensorHandle(np.array([address], np.uint64), pointer), pointer))
-    with LOCK, _mended(library, assembly, watcher), np.errstate(all="ignore"):
-        function.fn.__globals__["_core"] = tl.core  # Triton patches, and restores, the modules that it finds there
+    namespace = function.fn.__globals__
+    with LOCK, _mended(library, assembly, watcher), _own_externs(namespace), np.errstate(all="ignore"):
+        namespace["_core"] = tl.core  # Triton patches, and restores, the modules that it finds there
         try:
             interpreter.InterpretedFunction(function.fn)[(programs,)](*pointers, **constants)
         except triton.runtime.errors.InterpreterError as error:
             raise (error.__cause__ or error) from None
+
+
+@contextmanager
+def _own_externs(namespace: dict[str, Any]) -> Iterator[None]:
+    """The interpreter prepares Triton's externs, but not those that a kernel's module defines."""
+    externs = {name: value for name, value in namespace.items() if tl.core.is_builtin(value) is True}
+    namespace.update({n: partial(f, _semantic=interpreter.interpreter_semantic) for n, f in externs.items()})
+    try:
+        yield
+    finally:
+        namespace.update(externs)
 
 
 @contextmanager
@@ -102,10 +115,12 @@ def _mended(
         return store(self, pointers, value, mask, *rest)
 
     def decoded_binary_op(self: Any, lhs: Any, rhs: Any, operation: Any) -> Any:
-        if lhs.dtype.scalar != tl.bfloat16 or lhs.data.dtype == bool:  # the interpreter would compute on bf16's bits
-            return binary_op(self, lhs, rhs, operation)
-        result = operation(_values(lhs).astype(np.float32), _values(rhs).astype(np.float32))
-        return _handle(result, tl.int1 if result.dtype == bool else tl.bfloat16)
+        if lhs.dtype.scalar.is_bf16():  # the interpreter would compute on its bits
+            values = operation(_values(lhs).astype(np.float32), _values(rhs).astype(np.float32))
+            return _handle(values, tl.int1 if values.dtype == bool else tl.bfloat16)
+        result = binary_op(self, lhs, rhs, operation)
+        # It also gives a comparison the type of the operands, which a later broadcast converts it to.
+        return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
 
     def inline_assembly(self: Any, text: str, _: str, operands: Any, *rest: Any) -> Any:
         result = _handle(assembly(text.split()[0])(_values(operands[0])), operands[0].dtype.scalar)
@@ -114,7 +129,14 @@ def _mended(
     def intrinsic(self: Any, _library: str, _path: str, symbol: str, operands: Any, *rest: Any) -> Any:
         return _handle(assembly(symbol)(_values(operands[0])), operands[0].dtype.scalar)
 
+    patch_core = interpreter._patch_lang_core
+
+    def patch_core_for_all_types(language: Any, scope: Any) -> None:
+        patch_core(language, scope)
+        scope.set_attr(language.dtype, "to_ir", lambda dtype, _: dtype)  # 3.6 lists them, and omits the fnuz ones
+
     patches = [
+        (interpreter, "_patch_lang_core", patch_core_for_all_types),
         (triton.JITFunction, "__call__", _call_nested),
         (interpreter.ReduceOps, "generic_reduce", _tree_reduce),
         (_Builder, "cast_impl", _cast),
@@ -134,13 +156,9 @@ def _mended(
 
 
 def _values(handle: Any) -> Array:
-    """The interpreter keeps bf16 and f8 as unsigned integers, and a comparison under its operands' type."""
+    """The interpreter keeps bf16 and f8 as unsigned integers."""
     data: Array = handle.data
-    return (
-        data.view(_NUMPY_TYPES[handle.dtype.scalar])
-        if data.dtype.kind == "u" and handle.dtype.scalar.is_floating()
-        else data
-    )
+    return data.view(_NUMPY_TYPES[handle.dtype.scalar]) if data.dtype.kind == "u" else data
 
 
 def _handle(values: Array, element: Any) -> Any:
