@@ -1,5 +1,7 @@
 """The code that carries one reduction through a loop over a row, and across programs that share the row."""
 
+import math
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,7 +13,7 @@ from fusion.hlo.ir import Instruction
 from fusion.schedule.online import CentredSquares, Exponentials, Fold, Weighted
 
 TILE, PER_ROW = "(ROWS, COLUMNS)", "(ROWS, 1)"
-_LEAST = 'float("-inf")'
+_LEAST_FINITE = {"f32": -3.4028234663852886e38, "f64": -sys.float_info.max}
 
 
 @dataclass(frozen=True, slots=True)
@@ -167,63 +169,52 @@ class _Welford(Accumulator):
 class _RelativeToPeak(Accumulator):
     """Sums of a function of `z - max z`, corrected whenever the running max moves."""
 
-    def __init__(self, context: Context, planned: Weighted, sums: Sequence[str]) -> None:
+    def __init__(self, context: Context, planned: Weighted, roles: Sequence[str]) -> None:
         super().__init__(context, planned)
-        self._planned = planned
-        # With masks, a row may have no column at all, and then sums to 0 whatever its shift is.
-        self._roles = [*sums, "kept"] if planned.masks else list(sums)
+        self._planned, self._roles = planned, roles
+        # Not -inf, or a block of nothing but -inf would give -inf - -inf.
+        self._least = _LEAST_FINITE[self._dtype]
 
     @abstractmethod
-    def _rebased(self, sums: Sequence[str], old_peak: str, new_peak: str) -> list[str]:
-        """The sums, relative to another peak."""
+    def _rebased(self, sums: Sequence[str], gap: str) -> list[str]:
+        """The sums, once the peak has moved; `gap` is the old one less the new."""
 
     @abstractmethod
     def _terms(self, difference: str, weights: Sequence[str]) -> list[str]: ...
 
-    @abstractmethod
-    def _value(self, peak: str, sums: Sequence[str]) -> str: ...
-
     @property
     def empty_state(self) -> dict[str, str]:
-        return {"peak": _LEAST} | dict.fromkeys(self._roles, "0.0")
+        return {"peak": constant(self._least, self._dtype)} | dict.fromkeys(self._roles, "0.0")
 
     def start(self) -> None:
-        self._peak = self._define("peak", constant(-float("inf"), self._dtype, PER_ROW))
+        self._peak = self._define("peak", constant(self._least, self._dtype, PER_ROW))
         self._sums = [self._zeros(role) for role in self._roles]
 
     def update(self) -> None:
         conditions = [self._tile(c) if keeps else f"({self._tile(c)} == 0)" for c, keeps in self._planned.masks]
         mask = " & ".join(filter(None, [self._context.real_lanes, *conditions]))
         values = self._tile(self._planned.values)
-        tile_peak = fold("maximum", self._dtype, f"tl.broadcast_to({masked(values, mask, _LEAST)}, {TILE})")
+        candidates = masked(values, mask, constant(-math.inf, self._dtype))
+        tile_peak = fold("maximum", self._dtype, f"tl.broadcast_to({candidates}, {TILE})")
         peak = self._define("new_peak", f"_maximum({self._peak}, {tile_peak})")
-        terms = self._terms(f"({values} - _pivot({peak}))", [self._tile(w) for w in self._planned.weights])
-        rebased = self._all_rebased(self._sums, self._peak, peak)
-        one = constant(1.0, self._dtype)
-        for running, earlier, term in zip(self._sums, rebased, [*terms, one], strict=False):
+        terms = self._terms(f"({values} - {peak})", [self._tile(weight) for weight in self._planned.weights])
+        rebased = self._rebased(self._sums, f"({self._peak} - {peak})")
+        for running, earlier, term in zip(self._sums, rebased, terms, strict=True):
             self._code.line(f"{running} = {earlier} + {masked(term, mask, '0.0')}")
         self._code.line(f"{self._peak} = {peak}")
 
     def collapse(self) -> list[str]:
-        return [
-            self._peak,
-            *(self._sum(f"all_{role}", s) for role, s in zip(self._roles, self._sums, strict=True)),
-        ]
+        return [self._peak, *self._summed(self._sums)]
 
     def merge(self, state: Sequence[str]) -> list[str]:
         peak = self._define("all_peak", fold("maximum", self._dtype, state[0]))
-        rebased = self._all_rebased(state[1:], state[0], peak)
-        return [peak, *(self._sum(f"all_{role}", s) for role, s in zip(self._roles, rebased, strict=True))]
+        return [peak, *self._summed(self._rebased(state[1:], f"({state[0]} - {peak})"))]
 
     def finish(self, state: Sequence[str]) -> str:
-        return masked(self._value(state[0], state[1:]), f"{state[-1]} > 0" if self._planned.masks else "", "0.0")
+        return self._rebased(state[1:], f"({' - '.join([state[0], *map(self._tile, self._planned.shifts)])})")[0]
 
-    def _all_rebased(self, sums: Sequence[str], old_peak: str, new_peak: str) -> list[str]:
-        rebased = self._rebased(sums, old_peak, new_peak)
-        return [*rebased, *sums[len(rebased) :]]
-
-    def _shifted(self, pivot: str) -> str:
-        return f"({' - '.join([pivot, *map(self._tile, self._planned.shifts)])})"
+    def _summed(self, sums: Sequence[str]) -> list[str]:
+        return [self._sum(f"all_{role}", lanes) for role, lanes in zip(self._roles, sums, strict=True)]
 
 
 class _Exponentials(_RelativeToPeak):
@@ -232,28 +223,22 @@ class _Exponentials(_RelativeToPeak):
         self._opcode, self._scale = planned.exponential.opcode, planned.scale
 
     def _exp(self, difference: str) -> str:
-        scaled = difference if self._scale == 1 else f"{difference} * {number(self._scale)}"
+        scaled = difference[1:-1] if self._scale == 1 else f"{difference} * {number(self._scale)}"
         return self._context.operations.apply(self._opcode, self._dtype, scaled)
 
-    def _rebased(self, sums: Sequence[str], old_peak: str, new_peak: str) -> list[str]:
-        return [f"{sums[0]} * {self._exp(f'_gap({old_peak}, {new_peak})')}"]
+    def _rebased(self, sums: Sequence[str], gap: str) -> list[str]:
+        return [f"{sums[0]} * {self._exp(gap)}"]
 
     def _terms(self, difference: str, weights: Sequence[str]) -> list[str]:
         return [" * ".join([self._exp(difference), *weights])]
-
-    def _value(self, peak: str, sums: Sequence[str]) -> str:
-        return f"{sums[0]} * {self._exp(self._shifted(peak))}"
 
 
 class _Weighted(_RelativeToPeak):
     def __init__(self, context: Context, planned: Weighted) -> None:
         super().__init__(context, planned, ["total", "weight"])
 
-    def _rebased(self, sums: Sequence[str], old_peak: str, new_peak: str) -> list[str]:
-        return [f"{sums[0]} + (_pivot({old_peak}) - _pivot({new_peak})) * {sums[1]}", sums[1]]
+    def _rebased(self, sums: Sequence[str], gap: str) -> list[str]:
+        return [f"{sums[0]} + {gap} * {sums[1]}", sums[1]]
 
     def _terms(self, difference: str, weights: Sequence[str]) -> list[str]:
         return [" * ".join([difference, *weights]), " * ".join(weights) or constant(1.0, self._dtype)]
-
-    def _value(self, peak: str, sums: Sequence[str]) -> str:
-        return f"{sums[0]} + {sums[1]} * {self._shifted(f'_pivot({peak})')}"

@@ -44,7 +44,8 @@ class Function:
     def compute(self, values: Iterable[Instruction], eviction: str = "") -> None:
         """Give each value a variable, and what it needs too, unless it has one."""
         for value in self._missing(values):
-            self.variables[value] = self._define(value, eviction)
+            if value not in self.variables:  # a finisher may have computed it meanwhile
+                self.variables[value] = self._define(value, eviction)
 
     def compute_per_row(self, values: Iterable[Instruction]) -> None:
         """Compute the part of `values` that a loop over the columns need not repeat."""

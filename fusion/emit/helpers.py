@@ -40,18 +40,6 @@ def _xor(a, b):
 
 
 @triton.jit
-def _pivot(peak):
-    """What a running sum is relative to. An infinite max would turn x - max into NaN."""
-    return tl.where(tl.abs(peak) < float("inf"), peak, 0.0)
-
-
-@triton.jit
-def _gap(old_peak, new_peak):
-    """How far a running max has moved; zero also from one infinity to the same."""
-    return tl.where(old_peak == new_peak, 0.0, old_peak - new_peak)
-
-
-@triton.jit
 def _magnitude(x, UNSIGNED: tl.constexpr):
     return tl.where(x < 0, 0 - x, x).to(UNSIGNED)
 

@@ -11,7 +11,7 @@ from fusion.emit.operations import fold
 from fusion.hlo.ir import Instruction
 from fusion.hlo.shape import Shape
 from fusion.match.axes import COLUMN, ROW, storage_digits
-from fusion.schedule.online import Fold
+from fusion.schedule.online import Fold, Shifted
 from fusion.schedule.schedule import Kind, power_of_two_above
 from fusion.schedule.sweeps import Sweep
 
@@ -63,7 +63,7 @@ class Loops:
         self._define_rows(function, "program")
         for sweep in self._plan.sweeps:
             for planned, accumulator in self._loop(function, sweep, "start", self._space.columns):
-                function.finishers[planned.reduce] = partial(accumulator.finish, accumulator.collapse())
+                function.finishers[planned.reduce] = partial(self._finish, function, planned, accumulator.collapse())
         for result in self._row_results:
             function.store_result(result)
 
@@ -115,7 +115,7 @@ class Loops:
                 )
                 for buffer, (role, empty) in zip(buffers, accumulator.empty_state.items(), strict=True)
             ]
-            return accumulator.finish(accumulator.merge(state))
+            return self._finish(function, planned, accumulator.merge(state))
 
         function.finishers |= {planned.reduce: partial(finish, planned, buffers) for planned, buffers in states.items()}
         return function
@@ -141,6 +141,27 @@ class Loops:
                 accumulator.update()
         function.forget_columns()
         return accumulators.items()
+
+    def _finish(self, function: Function, planned: Fold, state: Sequence[str]) -> str:
+        """The reduction's value. An online sum holds only where it is finite: other rows are summed as written."""
+        value = self._accumulator(function, planned).finish(state)
+        if not isinstance(planned, Shifted):
+            return value
+        reduce, code = planned.reduce, function.code
+        total = code.define(reduce.name, value)
+        function.compute_per_row([reduce.operands[0]])
+        conditions = [self._indexing.mask({ROW}), f'((tl.abs({total}) < float("inf")) == 0)']
+        special = code.define(reduce.name, " & ".join(filter(None, conditions)), "_is_special")
+        with code.block(f"if tl.sum({special}.to(tl.int32)) > 0"):
+            as_written = self._accumulator(function, Fold(reduce, reduce.operands[0]))
+            as_written.start()
+            with code.block(f"for start in range(0, {self._space.columns}, COLUMNS)"):
+                self._define_columns(function, "start")
+                function.compute([reduce.operands[0]])
+                as_written.update()
+            function.forget_columns()
+            code.line(f"{total} = tl.where({special}, {as_written.collapse()[0]}, {total})")
+        return total
 
     def _accumulator(self, function: Function, planned: Fold) -> Accumulator:
         lanes = self._indexing.mask({COLUMN})

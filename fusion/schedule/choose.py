@@ -61,12 +61,13 @@ class _Chooser:
     def looped(self, kind: Kind | None) -> Schedule:
         plan = Sweeps(self._region, online=True)
         pressure = Pressure(plan, resident=False)
-        rows = self._rows_to_fill(_LINE_BYTES)
+        short_rows = min(_RESIDENT_SHAPES[0][0] // self._all_columns, self._all_rows // 2)  # only when forced
+        rows = max(self._rows_to_fill(_LINE_BYTES), short_rows)
         if plan.has_column_sums:  # each tile of rows writes its own partial sums
             rows = max(rows, min(_ROWS_PER_PARTIAL // 2, self._all_rows))
         tiles = []
         for elements, per_thread in _STREAMED_SHAPES:
-            # At least two steps, so that a forced schedule on a short row still loops.
+            # Several steps, so that a forced schedule on a short row still loops.
             columns = max(min(elements // rows, self._all_columns // 4), 1)
             while (tile := self._with_warps(rows, columns, per_thread, pressure)) is None and columns > 1:
                 columns //= 2

@@ -76,7 +76,8 @@ def online_form(
     weights: list[Instruction] = []
     while True:
         operands = summand.operands
-        if summand.opcode == "select" and 0 in (splat_value(operands[1]), splat_value(operands[2])):
+        # Under a weight, a mask does not remove a column: NaN times its zero is NaN.
+        if summand.opcode == "select" and not weights and 0 in map(splat_value, operands[1:]):
             keeps = splat_value(operands[2]) == 0
             masks.append((operands[0], keeps))
             summand = _exact(operands[1 if keeps else 2])

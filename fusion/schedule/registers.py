@@ -10,7 +10,8 @@ from fusion.schedule.schedule import Tile
 from fusion.schedule.sweeps import Sweeps
 from fusion.target.devices import MAX_REGISTERS_PER_THREAD, REGISTERS_PER_PROGRAM, Device, architecture
 
-_USABLE_SHARE = 0.55  # of a thread's registers; addresses, masks and temporaries take the rest
+# Of a thread's registers, addresses, masks and temporaries take this share, and at least this many.
+_OVERHEAD_SHARE, _LEAST_OVERHEAD = 0.3, 28
 _MOST_ELEMENTS_PER_THREAD = 64  # beyond it, compile time grows fast
 
 
@@ -25,7 +26,8 @@ class Pressure:
         threads = tile.warps * architecture(device).warp_size
         per_thread = tile.rows * tile.columns / threads
         available = min(MAX_REGISTERS_PER_THREAD, REGISTERS_PER_PROGRAM // threads)
-        return per_thread <= _MOST_ELEMENTS_PER_THREAD and per_thread * self.words <= _USABLE_SHARE * available
+        usable = available - max(_OVERHEAD_SHARE * available, _LEAST_OVERHEAD)
+        return per_thread <= _MOST_ELEMENTS_PER_THREAD and per_thread * self.words <= usable
 
     def _resident(self) -> float:
         """Values stay in registers from the sweep that computes them to the last that reads them."""
@@ -44,7 +46,8 @@ class Pressure:
             loads = [value for value in born if born[value] == index and value.opcode == "parameter"]
             peak = max(peak, leaving, arriving + self._words(loads))
         sums = [reduce for sweep in plan.sweeps for reduce in sweep.column_sums]
-        return peak + sum(_width(reduce) for reduce in sums)
+        counts_columns = any(value.opcode == "iota" and plan.has_columns(value) for value in born)
+        return peak + sum(_width(reduce) for reduce in sums) + counts_columns
 
     def _streamed(self) -> float:
         peak = 0.0

@@ -1,0 +1,61 @@
+"""Random graphs under each schedule, against NumPy. `--random-cases 2000` is the long run."""
+
+import numpy as np
+import pytest
+
+import fusion
+from fusion.hlo import reducers
+from fusion.runtime.arrays import numpy_dtype
+from tests.graphs import BINARY, UNARY, Graph
+from tests.kernels import KINDS, run_fused
+
+BATCH = 20
+ELEMENTWISE = {**UNARY, **BINARY, "exponential": np.exp, "divide": np.divide, "log": np.log, "select": np.where}
+
+
+def pytest_generate_tests(metafunc):
+    metafunc.parametrize("first_seed", range(0, metafunc.config.getoption("--random-cases") or 80, BATCH))
+
+
+def test_random_graphs_keep_their_values(first_seed):
+    kinds_run = set()
+    for seed in range(first_seed, first_seed + BATCH):
+        graph = Graph(seed)
+        fusion.parse(str(fusion.rewrite(graph.module)))  # the verifier accepts the rewritten module
+        for kind in KINDS:
+            run = run_fused(graph.module, graph.inputs, kind, evaluate=by_numpy)
+            kinds_run |= {fused.schedule.kind for fused in run.plan.fusions}
+            for got, want in zip(run.results, graph.expected, strict=True):
+                scale = np.abs(want[np.isfinite(want)]).max(initial=1)
+                message = f"seed {seed}, {kind}"
+                np.testing.assert_allclose(got, want, rtol=1e-8, atol=1e-9 * scale, err_msg=message, strict=True)
+    assert kinds_run == set(KINDS)
+
+
+def by_numpy(instruction, operands):
+    """What is left between the kernels. XLA would take a compile for each."""
+    opcode, dims, axes = instruction.opcode, instruction.shape.dims, instruction.dimensions
+    with np.errstate(all="ignore"):
+        match opcode:
+            case "constant":
+                result = float(instruction.literal)
+            case "iota":
+                result = np.indices(dims)[instruction.integers("iota_dimension")[0]]
+            case "broadcast":
+                added = tuple(axis for axis in range(len(dims)) if axis not in axes)
+                result = np.broadcast_to(np.expand_dims(operands[0], added), dims)
+            case "reshape" | "convert":
+                result = operands[0].reshape(dims)
+            case "transpose":
+                result = operands[0].transpose(axes)
+            case "reverse":
+                result = np.flip(operands[0], axes)
+            case "compare":
+                result = operands[0] > operands[1]
+            case "reduce":
+                result = BINARY[reducers.combiner(instruction)].reduce(operands[0], axes, initial=operands[1])
+            case _ if opcode in ELEMENTWISE:
+                result = ELEMENTWISE[opcode](*operands)
+            case _:
+                pytest.fail(f"the rewrite left a {opcode} that the graph did not have")
+    return np.asarray(result).astype(numpy_dtype(instruction.shape.dtype))
