@@ -1,0 +1,111 @@
+"""Plain JAX programs at production size."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import nn
+
+
+class Workload(NamedTuple):
+    name: str
+    function: Callable[..., Any]
+    arguments: tuple[jax.ShapeDtypeStruct, ...]
+    torch_twin: str  # the function of benchmarks.torch_twins that computes the same
+
+    @property
+    def floor(self) -> int:
+        """Bytes to read each argument once and write each result once."""
+        arrays = jax.tree.leaves((self.arguments, jax.eval_shape(self.function, *self.arguments)))
+        return sum(array.size * array.dtype.itemsize for array in arrays)
+
+
+def capped_causal_softmax(scores: jax.Array) -> jax.Array:
+    capped = jnp.tanh(scores.astype(jnp.float32) / 50) * 50
+    visible = jnp.tri(scores.shape[-1], dtype=bool)
+    return nn.softmax(jnp.where(visible, capped, -1e30)).astype(scores.dtype)
+
+
+def layer_norm_with_stats(x: jax.Array, scale: jax.Array, bias: jax.Array) -> tuple[jax.Array, ...]:
+    wide = x.astype(jnp.float32)
+    mean = wide.mean(-1, keepdims=True)
+    centred = wide - mean
+    inverse_deviation = jax.lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + 1e-5)
+    return (centred * inverse_deviation * scale + bias).astype(x.dtype), mean, inverse_deviation
+
+
+def layer_norm(x: jax.Array, scale: jax.Array, bias: jax.Array) -> jax.Array:
+    return layer_norm_with_stats(x, scale, bias)[0]
+
+
+def rms_norm(x: jax.Array, scale: jax.Array) -> jax.Array:
+    wide = x.astype(jnp.float32)
+    return (wide * jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + 1e-6) * scale).astype(x.dtype)
+
+
+def add_rms_norm(x: jax.Array, residual: jax.Array, scale: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return x + residual, rms_norm(x + residual, scale)
+
+
+def group_norm_silu(images: jax.Array, scale: jax.Array, bias: jax.Array) -> jax.Array:
+    groups = images.astype(jnp.float32).reshape(*images.shape[:3], 32, -1)
+    mean, variance = (statistic(groups, (1, 2, 4), keepdims=True) for statistic in (jnp.mean, jnp.var))
+    normalised = ((groups - mean) * jax.lax.rsqrt(variance + 1e-5)).reshape(images.shape)
+    return nn.silu(normalised * scale + bias).astype(images.dtype)
+
+
+def cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    wide = logits.astype(jnp.float32)
+    return jnp.mean(nn.logsumexp(wide, -1) - jnp.take_along_axis(wide, labels[:, None], -1).squeeze(-1))
+
+
+def gradients(function: Callable[..., jax.Array], cotangent: jax.Array, *arguments: jax.Array) -> Any:
+    return jax.vjp(function, *arguments)[1](cotangent)
+
+
+def _bf16(*dims: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(dims, jnp.bfloat16)
+
+
+def _f32(*dims: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(dims, jnp.float32)
+
+
+_X, _WEIGHT, _LABELS = _bf16(32768, 4096), _f32(4096), jax.ShapeDtypeStruct((8192,), jnp.int32)
+_LOSS_AND_GRADIENT = jax.value_and_grad(cross_entropy)
+
+SUITES = {
+    # XLA already makes one kernel of each.
+    "short": [
+        Workload("softmax 32768x1024 bf16", nn.softmax, (_bf16(32768, 1024),), "softmax"),
+        Workload("softmax 16384x8192 f32", nn.softmax, (_f32(16384, 8192),), "softmax"),
+        Workload("capped causal softmax", capped_causal_softmax, (_bf16(4, 16, 2048, 2048),), "capped_causal_softmax"),
+        Workload("layer norm", layer_norm, (_X, _WEIGHT, _WEIGHT), "layer_norm"),
+        Workload("rms norm", rms_norm, (_X, _WEIGHT), "rms_norm"),
+    ],
+    "rows": [
+        Workload("softmax 4096x32768 bf16", nn.softmax, (_bf16(4096, 32768),), "softmax"),
+        Workload("softmax 4096x50257 f32", nn.softmax, (_f32(4096, 50257),), "softmax"),
+        Workload("softmax 4096x131072 bf16", nn.softmax, (_bf16(4096, 131072),), "softmax"),
+        Workload("softmax 8x262144 f32", nn.softmax, (_f32(8, 262144),), "softmax"),
+        Workload("softmax on axis 1", partial(nn.softmax, axis=1), (_f32(64, 512, 2048),), "softmax_on_axis_1"),
+        Workload("softmax backward", partial(gradients, nn.softmax), (_bf16(16384, 4096),) * 2, "softmax_backward"),
+        Workload("log-softmax 8192x32000", nn.log_softmax, (_f32(8192, 32000),), "log_softmax"),
+        Workload("cross-entropy 128256", cross_entropy, (_bf16(8192, 128256), _LABELS), "cross_entropy"),
+        Workload("cross-entropy + grad 32000", _LOSS_AND_GRADIENT, (_bf16(8192, 32000), _LABELS), "loss_and_gradient"),
+        Workload(
+            "cross-entropy + grad 128256", _LOSS_AND_GRADIENT, (_bf16(8192, 128256), _LABELS), "loss_and_gradient"
+        ),
+        Workload("layer norm with stats", layer_norm_with_stats, (_X, _WEIGHT, _WEIGHT), "layer_norm_with_stats"),
+        Workload(
+            "layer norm backward", partial(gradients, layer_norm), (_X, _X, _WEIGHT, _WEIGHT), "layer_norm_backward"
+        ),
+        Workload("rms norm backward", partial(gradients, rms_norm), (_X, _X, _WEIGHT), "rms_norm_backward"),
+        Workload("add + rms norm", add_rms_norm, (_X, _X, _WEIGHT), "add_rms_norm"),
+        Workload(
+            "group norm + silu", group_norm_silu, (_bf16(32, 64, 64, 512), _f32(512), _f32(512)), "group_norm_silu"
+        ),
+    ],
+}
