@@ -78,7 +78,10 @@ def transformer_block(x: jax.Array, weights: dict[str, jax.Array]) -> jax.Array:
 
 _BLOCK_WEIGHTS = {
     **{name: f32(768) for name in ("scale1", "bias1", "scale2", "bias2")},
-    **{"qkv": bf16(768, 2304), "out": bf16(768, 768), "up": bf16(768, 3072), "down": bf16(3072, 768)},
+    "qkv": bf16(768, 2304),
+    "out": bf16(768, 768),
+    "up": bf16(768, 3072),
+    "down": bf16(3072, 768),
 }
 
 PROGRAMS: dict[str, tuple[Callable[..., Any], tuple[Any, ...]]] = {

@@ -28,3 +28,15 @@ def pytest_runtest_setup(item):
         pytest.skip("needs XLA:GPU's compiler: make offline-gpu")
     if item.get_closest_marker("corpus") and not item.config.getoption("--corpus"):
         pytest.skip("needs --corpus")
+
+
+@pytest.fixture
+def golden(request):
+    """Compares text with a file, or with --update-goldens writes it there."""
+
+    def check(path, text):
+        if request.config.getoption("--update-goldens"):
+            path.write_text(text, encoding="utf-8")
+        assert text == path.read_text(encoding="utf-8"), "if the change is intended: make goldens"
+
+    return check

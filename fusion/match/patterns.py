@@ -13,15 +13,19 @@ def pattern_name(match: Match) -> str:
     sums = [r for r in reductions if reducers.combiner(r) == "add" and not region.crosses_rows(r)]
     summed = [_nearby_operations(reduce.operands[0]) for reduce in sums]
     sums_over_rows = any(region.crosses_rows(r) and region.keeps_columns(r) for r in reductions)
-    if any(i.opcode in ("exponential", "exp2") for operations in summed for i in operations):
-        if "log" not in present:
-            return "softmax" if len(sums) == 1 or len(reductions) == 2 * len(sums) else "softmax-backward"
+    exponentials = sum(any(i.opcode in ("exponential", "exp2") for i in operations) for operations in summed)
+    squares = sum(any(map(_is_square, operations)) for operations in summed)
+    is_norm = squares and present & {"rsqrt", "sqrt", "power"}
+    if exponentials and is_norm:
+        return "chain"
+    if exponentials and "log" not in present:
+        return "softmax" if len(sums) == exponentials else "softmax-backward"
+    if exponentials:
         has_labels = any(instruction.opcode in ("gather", "scatter") for instruction in match.covered)
-        if has_labels or (len(sums) > 1 and any(not region.keeps_columns(r) for r in region.body.results)):
+        if has_labels or (len(sums) > exponentials and not all(map(region.keeps_columns, region.body.results))):
             return "cross-entropy"
         return "log-softmax" if any(map(region.keeps_columns, region.body.results)) else "logsumexp"
-    squares = sum(any(map(_is_square, operations)) for operations in summed)
-    if squares and present & {"rsqrt", "sqrt", "power"}:
+    if is_norm:
         is_centred = "subtract" in present and len(sums) > squares
         is_backward = sums_over_rows or len(sums) > squares * (2 if is_centred else 1)
         return ("layer-norm" if is_centred else "rms-norm") + ("-backward" if is_backward else "")

@@ -1,0 +1,77 @@
+"""`verify` passes right kernels, and only those."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import fusion
+from fusion.passes.pipeline import plan_module
+from fusion.runtime.interpret import interpret
+from fusion.runtime.verify import verify_plan
+from tests.kernels import lowered
+
+FIXTURES = Path(__file__).parents[2] / "hlo_fixtures"
+
+
+def verdict_with_fault(name, right, wrong):
+    def run(kernel, operands, config):
+        assert right in kernel.source
+        return interpret(replace(kernel, source=kernel.source.replace(right, wrong)), operands, config)
+
+    ((_, verdict),) = verify_plan(plan_module(fusion.load(FIXTURES / f"{name}.hlo"), fusion.get_device()), run)
+    return verdict
+
+
+@pytest.mark.parametrize(
+    ("name", "right", "wrong"),
+    [
+        ("masked_softmax", "libdevice.exp(", "libdevice.exp(1.0001 * "),
+        ("masked_softmax", "rows // 5", "rows % 3"),
+        ("softmax", "tl.exp(", "tl.exp(1.03 * "),
+        ("softmax", "columns < 40", "columns < 39"),
+        ("layer_norm", "48.0", "47.0"),
+        ("layer_norm_one_pass", "tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)", "tl.minimum(a, b)"),
+        ("cross_entropy_grad", "(columns).to(tl.int32)", "(columns + 1).to(tl.int32)"),
+        ("rms_norm_backward", "rows < 21", "rows < 20"),
+    ],
+)
+def test_a_planted_fault_is_a_mismatch(name, right, wrong):
+    assert verdict_with_fault(name, right, wrong).mismatch
+
+
+@pytest.mark.parametrize("device", ["sm_80", "sm_90", "gfx942", "gfx1250"])
+def test_a_fast_tanh_is_held_to_its_own_bound(device):
+    hlo = lowered(lambda x: jax.nn.softmax(30 * jnp.tanh(x)), jax.ShapeDtypeStruct((8, 50), jnp.float32))
+    ((_, verdict),) = verify_plan(plan_module(hlo, fusion.get_device(device, fast_math=True)), interpret)
+    assert verdict.mismatch == ""
+
+
+def test_a_big_region_runs_on_few_rows_with_its_own_schedule():
+    def masked(x, bias):
+        return jax.nn.softmax(x + bias[:, None]).transpose(1, 0, 2, 3)
+
+    shapes = (jax.ShapeDtypeStruct(dims, jnp.float32) for dims in ((64, 16, 2048, 2048), (64, 2048, 2048)))
+    launched = []
+
+    def run(kernel, operands, config):
+        launched.append((operands[0].shape, tuple(each.tile for each in kernel.launches[0].configs)))
+        return interpret(kernel, operands, config)
+
+    ((fused, verdict),) = verify_plan(plan_module(lowered(masked, *shapes), fusion.get_device()), run)
+    assert verdict.mismatch == ""
+    assert verdict.rows < 64
+    assert set(launched) == {((3, 3, 3, 2048), fused.schedule.tiles)}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fast_math", [False, True])
+@pytest.mark.parametrize("file", sorted(FIXTURES.glob("*.hlo")), ids=lambda file: file.name)
+def test_the_fixtures_verify_on_the_gpu(file, fast_math):
+    from fusion.runtime import gpu
+
+    device = fusion.get_device(gpu.attached_architecture(), fast_math=fast_math)
+    verdicts = verify_plan(plan_module(fusion.load(file), device), lambda *run: gpu.run_on_gpu(*run, device=device))
+    assert [verdict.mismatch for _, verdict in verdicts if verdict.mismatch] == []

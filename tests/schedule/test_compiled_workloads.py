@@ -1,0 +1,78 @@
+"""The benchmark's kernels, as the compiler sees them. `--exhaustive` compiles every workload."""
+
+import re
+
+import jax
+import pytest
+
+import fusion
+from benchmarks.workloads import SUITES
+from fusion.passes.pipeline import plan_module
+from fusion.runtime.compile import compile_launch
+from tests.kernels import kernel_of, lowered
+
+SHARED_MEMORY_WITHOUT_OPT_IN = 48 * 1024
+WORKLOADS = {workload.name: workload for suite in SUITES.values() for workload in suite}
+SHORT = [workload.name for workload in SUITES["short"]]
+SAMPLE = ["capped causal softmax", "cross-entropy + grad 32000", "rms norm backward"]
+
+
+def pytest_generate_tests(metafunc):
+    exhaustive = metafunc.config.getoption("--exhaustive")
+    if "name" in metafunc.fixturenames:
+        metafunc.parametrize("name", WORKLOADS if exhaustive else SAMPLE)
+    if "portable" in metafunc.fixturenames:
+        metafunc.parametrize("portable", WORKLOADS if exhaustive else SHORT)
+
+
+def kernel_for(name, device):
+    workload = WORKLOADS[name]
+    (found,) = plan_module(lowered(workload.function, *workload.arguments), device).fusions
+    return kernel_of(found, device)
+
+
+def test_every_configuration_suits_an_h100(name):
+    device = fusion.get_device("sm_90")
+    kernel = kernel_for(name, device)
+    is_aligned = WORKLOADS[name].arguments[0].shape[-1] % 8 == 0
+    for launch in kernel.launches:
+        assert len(launch.configs) <= 4
+        for config in launch.configs:
+            compiled = compile_launch(kernel, launch, config, device)
+            assert compiled.spilled_bytes == 0, config
+            assert compiled.shared_bytes <= SHARED_MEMORY_WITHOUT_OPT_IN
+            if is_aligned and kernel.operands[0] in launch.inputs:
+                assert re.search(r"ld\.global\S*\.v4\.b32", compiled.assembly), config
+
+
+@pytest.mark.parametrize("device", ["sm_80", "gfx942"])
+def test_it_compiles_for_other_gpus(portable, device, capfd):
+    device = fusion.get_device(device)
+    kernel = kernel_for(portable, device)
+    for launch in kernel.launches:
+        assert launch.function in compile_launch(kernel, launch, launch.configs[0], device).assembly
+    assert capfd.readouterr().err == ""
+
+
+@pytest.mark.offline_gpu
+def test_traffic_is_near_the_floor_after_xla(name):
+    from fusion.runtime.absent_gpu import compile_for_h100
+    from fusion.runtime.xla_traffic import compiled_cost
+
+    workload = WORKLOADS[name]
+    compiled = compile_for_h100(fusion.jit(workload.function, device="h100"), *workload.arguments)
+    cost = compiled_cost(compiled)
+    assert "triton_kernel_call" in compiled.as_text()
+    assert cost.traffic <= workload.floor * (1.55 if name == "softmax 8x262144 f32" else 1.05)
+    assert cost.scratch <= (16e6 if "entropy" in name else 64e6)
+    assert cost.kernels == 1 or name not in SHORT
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("every", WORKLOADS)
+def test_values_on_the_gpu(every):
+    from benchmarks.measure import random_arguments, relative_error
+
+    workload = WORKLOADS[every]
+    arguments = random_arguments(workload)
+    assert relative_error(fusion.jit(workload.function)(*arguments), jax.jit(workload.function)(*arguments)) < 1e-2

@@ -1,0 +1,58 @@
+"""Real models and XLA's own test inputs, from the folder given with --corpus."""
+
+import csv
+
+import pytest
+
+import fusion
+from fusion.passes.pipeline import plan_module
+from fusion.runtime.interpret import interpret
+from fusion.runtime.verify import verify_plan
+from tests.modules import assert_same_values
+
+pytestmark = pytest.mark.corpus
+
+
+def pytest_generate_tests(metafunc):
+    corpus = metafunc.config.getoption("--corpus")
+    globs = {"tiny": ["*_tiny.hlo"], "full": ["*_full.hlo", "big_train_step.hlo.gz"]}
+    for name in globs.keys() & metafunc.fixturenames:
+        files = sorted(file for glob in globs[name] for file in (corpus / "models").glob(glob)) if corpus else [None]
+        assert files
+        metafunc.parametrize(name, files, ids=lambda file: file and file.name)
+    if "case" in metafunc.fixturenames:
+        cases = [(None, None)]
+        if corpus:
+            folder = corpus / "xla_softmax_rewriter"
+            rows = csv.DictReader((folder / "EXPECTED.tsv").read_text().splitlines(), delimiter="\t")
+            cases = [(folder / row["file"], row["kind"]) for row in rows]
+        metafunc.parametrize(("case", "label"), cases, ids=lambda value: getattr(value, "stem", value))
+
+
+def mismatches(plan):
+    return [verdict.mismatch for _, verdict in verify_plan(plan, interpret) if verdict.mismatch]
+
+
+def test_a_case_of_xlas_rewriter(case, label):
+    plan = plan_module(fusion.load(case), fusion.get_device())
+    assert len(plan.fusions) + len(plan.missed) == 1
+    assert plan.fusions or (label == "semantic" and plan.missed[0].obstacle.code != "no-diamond")
+    assert mismatches(plan) == []
+
+
+def test_a_tiny_model_verifies_and_keeps_its_values(tiny):
+    module = fusion.load(tiny)
+    assert mismatches(plan_module(module, fusion.get_device())) == []
+    assert_same_values(module, fusion.rewrite(module, fusion.get_device()))
+
+
+def test_every_reduction_of_gpt2_fuses(request):
+    report = fusion.explain(fusion.load(request.config.getoption("--corpus") / "models/hf_gpt2_fwd_f32_tiny.hlo"))
+    assert sorted(entry.pattern for entry in report.fusions) == ["layer-norm"] * 5 + ["softmax"] * 2
+    assert report.missed == []
+
+
+def test_every_diamond_of_a_full_model_fuses(full):
+    report = fusion.explain(fusion.load(full))
+    assert [entry for entry in report.missed if entry.code not in ("no-diamond", "cross-tensor")] == []
+    assert report.fusions or "groupconv" in full.name

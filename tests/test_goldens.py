@@ -1,0 +1,53 @@
+"""Each fixture against the rewritten module and the kernels beside it. `make goldens` updates them."""
+
+from pathlib import Path
+
+import pytest
+
+import fusion
+from fusion.passes.pipeline import plan_module
+from fusion.runtime.interpret import interpret
+from fusion.runtime.verify import verify_plan
+from fusion.schedule.schedule import Kind
+from tests.kernels import kernel_of
+from tests.modules import assert_same_values
+
+ROOT = Path(__file__).parents[1]
+FIXTURES = ROOT / "hlo_fixtures"
+INPUTS = sorted(file.stem for file in FIXTURES.glob("*.hlo") if not file.name.endswith(".golden.hlo"))
+DEVICE = fusion.get_device("sm_90", triton_version="3.9")
+
+
+def load(name):
+    return fusion.load(FIXTURES / f"{name}.hlo")
+
+
+@pytest.mark.parametrize("name", INPUTS)
+def test_the_rewritten_module(name, golden):
+    golden(FIXTURES / f"{name}.golden.hlo", str(fusion.rewrite(load(name), DEVICE)))
+
+
+@pytest.mark.parametrize("name", [name for name in INPUTS if name != "transformer_block"])  # too big for a CPU
+def test_the_rewritten_module_gives_the_same_values(name):
+    assert_same_values(load(name), fusion.rewrite(load(name), DEVICE))
+
+
+@pytest.mark.parametrize("name", INPUTS)
+def test_the_kernels_verify(name):
+    verdicts = list(verify_plan(plan_module(load(name), fusion.get_device()), interpret))
+    assert bool(verdicts) == (name != "wrong_axis")
+    assert [verdict.mismatch for _, verdict in verdicts if verdict.mismatch] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        ("masked_softmax", Kind.RESIDENT),
+        ("rms_norm_backward", Kind.RESIDENT),
+        ("softmax", Kind.STREAMED),
+        ("layer_norm", Kind.SPLIT),
+    ],
+)
+def test_the_emitted_source(name, kind, golden):
+    (found,) = plan_module(load(name), DEVICE, kind).fusions
+    golden(FIXTURES / f"{name}.{kind}.golden.txt", kernel_of(found, DEVICE).source)
