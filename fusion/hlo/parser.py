@@ -25,6 +25,7 @@ _ATTRIBUTE = re.compile(rf"({_IDENTIFIER})\s*=", re.ASCII)
 _MODULE = re.compile(r"HloModule\b")
 _ENTRY = re.compile(r"ENTRY\b")
 _HEADLESS_START = re.compile(rf"ENTRY\b|FileNames\b|%?{_IDENTIFIER}\s*(?:[{{/]|\(\s*(?:\)|%?{_IDENTIFIER}\s*:))")
+_TEXT_PROTO = re.compile(r"(?:hlo_module\s*\{\s*)?name:")
 _NUMBER = re.compile(r"\d{1,9}", re.ASCII)
 
 _CALLEE_ATTRIBUTES = frozenset(
@@ -82,7 +83,7 @@ class _Parser:
             name = scanner.require(_NAME, "the module's name")[1]
             scanner.take(":")
             attributes = self._plain_attributes()
-        elif not scanner.peek(_HEADLESS_START):
+        elif not scanner.peek(_HEADLESS_START) or scanner.peek(_TEXT_PROTO):
             raise self._not_hlo()
         self._sources = SourceMap(scanner)
         entry = None
@@ -107,7 +108,7 @@ class _Parser:
         scanner = self._scanner
         if scanner.sees("'HloModule") or scanner.sees('"HloModule'):
             return scanner.error("this is a quoted string; save the text itself, as print() shows it")
-        if scanner.sees("hlo_module {") or scanner.sees("name:"):
+        if scanner.peek(_TEXT_PROTO):
             return scanner.error("this is a proto in text form; bring the dump's .txt or .pb file")
         if (start := scanner.text.find("HloModule ", scanner.position)) >= 0:
             return scanner.error(f"this is not HLO text; remove what precedes line {scanner.location(start).line}")

@@ -9,24 +9,29 @@ import networkx as nx
 from fusion.hlo.ir import Instruction
 from fusion.report.markup import escaped
 
-_HEIGHT, _ROW_GAP, _COLUMN_GAP, _MARGIN = 36, 12, 26, 8
+_HEIGHT, _ROW_GAP, _COLUMN_GAP, _MARGIN = 36, 12, 20, 8
 _LANE = 4  # the height that an edge takes where it passes a column
 _CHARACTER, _LONGEST_LABEL = 6.7, 24
+_MOST_WITH_ALL_SHAPES = 10  # nodes; in a larger graph, only those with a role spend room on their dimensions
+_LEAST_SCALE = 0.7  # a graph that is still too wide for the page scrolls
 
 Node = Instruction | tuple[Instruction, int]  # or the place where a value's edges pass a column
+Box = tuple[float, float, float]  # the left edge, the middle height and the width
 
 
 def draw(instructions: Sequence[Instruction], roles: Mapping[Instruction, str], title: str) -> str:
     """`roles` are CSS classes. Constants and reshapes are left out, unless they have a role."""
     graph = _dataflow(instructions, roles)
-    columns = _columns(graph)
-    boxes = _place(graph, columns)
+    is_small = len(graph) <= _MOST_WITH_ALL_SHAPES
+    labels = {node: _labels(node, is_small or node in roles) for node in instructions if node in graph}
+    boxes = _place(graph, _columns(graph), labels)
     width = max(x + w for x, _, w in boxes.values()) + _MARGIN
     height = max(y for _, y, _ in boxes.values()) + _HEIGHT / 2 + _MARGIN
     parts = [_edge(boxes[source], boxes[target], isinstance(target, Instruction)) for source, target in graph.edges]
-    parts += [_box(node, boxes[node], roles.get(node, "")) for node in graph if isinstance(node, Instruction)]
+    parts += [_box(node, labels[node], boxes[node], roles.get(node, "")) for node in labels]
     size = f'width="{width:.0f}" height="{height:.0f}" viewBox="0 0 {width:.0f} {height:.0f}"'
-    return f'<svg role="img" aria-label="{escaped(title)}" {size}>{"".join(parts)}</svg>'
+    style = f'style="min-width:{width * _LEAST_SCALE:.0f}px"'
+    return f'<svg role="img" aria-label="{escaped(title)}" {size} {style}>{"".join(parts)}</svg>'
 
 
 def _dataflow(instructions: Sequence[Instruction], roles: Mapping[Instruction, str]) -> "nx.DiGraph[Node]":
@@ -60,8 +65,9 @@ def _columns(graph: "nx.DiGraph[Node]") -> list[list[Node]]:
     return columns
 
 
-def _place(graph: "nx.DiGraph[Node]", columns: list[list[Node]]) -> dict[Node, tuple[float, float, float]]:
-    """The left edge, the middle height and the width of each node."""
+def _place(
+    graph: "nx.DiGraph[Node]", columns: list[list[Node]], labels: Mapping[Instruction, list[str]]
+) -> dict[Node, Box]:
     middle: dict[Node, float] = {}
     # Sweep both ways, moving each node towards its neighbours in the column before.
     for sweep, neighbours in ((columns, graph.pred), (columns[::-1], graph.succ), (columns, graph.pred)):
@@ -71,8 +77,8 @@ def _place(graph: "nx.DiGraph[Node]", columns: list[list[Node]]) -> dict[Node, t
     top = min(middle.values()) - _HEIGHT / 2 - _MARGIN
     boxes, left = {}, float(_MARGIN)
     for column in columns:
-        labels = [label for node in column if isinstance(node, Instruction) for label in _labels(node)]
-        width = max(map(len, labels)) * _CHARACTER + 14
+        longest = max(len(label) for node in column if isinstance(node, Instruction) for label in labels[node])
+        width = round(longest * _CHARACTER) + 14
         boxes |= {node: (left, middle[node] - top, width) for node in column}
         left += width + _COLUMN_GAP
     return boxes
@@ -88,24 +94,25 @@ def _without_overlap(wanted: Mapping[Node, float]) -> dict[Node, float]:
     return {node: y - drift for node, y in placed.items()}
 
 
-def _labels(instruction: Instruction) -> list[str]:
+def _labels(instruction: Instruction, with_dims: bool) -> list[str]:
     operation = instruction.name if instruction.opcode == "parameter" else instruction.opcode
-    labels = (operation, str(instruction.shape.without_layout()))
+    labels = (operation, str(instruction.shape.without_layout()) if with_dims else instruction.shape.dtype)
     return [label if len(label) <= _LONGEST_LABEL else label[: _LONGEST_LABEL - 1] + "…" for label in labels]
 
 
-def _edge(source: tuple[float, float, float], target: tuple[float, float, float], ends: bool) -> str:
+def _edge(source: Box, target: Box, ends: bool) -> str:
     x1, y1, x2, y2 = source[0] + source[2], source[1], target[0], target[1]
     bend = (x1 + x2) / 2
     tail = "m-5 -3l5 3l-5 3" if ends else f"h{target[2]:.0f}"
     return f'<path d="M{x1:.0f} {y1:.0f}C{bend:.0f} {y1:.0f} {bend:.0f} {y2:.0f} {x2:.0f} {y2:.0f}{tail}"/>'
 
 
-def _box(instruction: Instruction, box: tuple[float, float, float], role: str) -> str:
+def _box(instruction: Instruction, labels: list[str], box: Box, role: str) -> str:
     left, middle, width = box
-    name, (operation, shape) = escaped(instruction.name), map(escaped, _labels(instruction))
+    name, (operation, shape) = escaped(instruction.name), map(escaped, labels)
     return (
         f'<g class="node {role}" data-name="{name}" transform="translate({left:.0f} {middle - _HEIGHT / 2:.0f})">'
-        f'<title>{name}</title><rect width="{width:.0f}" height="{_HEIGHT}" rx="5"/>'
+        f"<title>{name} = {escaped(str(instruction.shape))}</title>"
+        f'<rect width="{width:.0f}" height="{_HEIGHT}" rx="5"/>'
         f'<text x="7" y="15">{operation}</text><text class="shape" x="7" y="29">{shape}</text></g>'
     )

@@ -31,7 +31,7 @@ def as_page(report: Report, plan: Plan) -> str:
     sections += [_missed_section(group, *surroundings.of(plan.missed[group.index])) for group in missed]
     script = _asset("page.js")
     return Template(_asset("page.html")).substitute(
-        title=escaped(f"{report.module or 'fusion'} for {report.device}"),
+        title=escaped(report.module or "fusion"),
         summary=escaped(" ".join([wording.summary(report), *wording.details(report)])),
         tables=_fusion_table(fusions, report) + _missed_table(missed),
         sections="\n".join(sections),
@@ -66,7 +66,13 @@ def _missed_table(groups: Sequence[Group[MissedEntry]]) -> str:
     if not groups:
         return ""
     rows = [
-        [str(g.count), g.first.code, wording.reduction_text(g.first), g.first.blocker or "", g.first.source or ""]
+        [
+            str(g.count),
+            g.first.code,
+            wording.reduction_text(g.first),
+            g.first.blocker or "",
+            wording.source_text(g.first.source),
+        ]
         for g in groups
     ]
     targets = [(f"missed-{g.index}", "blocked" if is_missed_diamond(g.first) else "") for g in groups]
@@ -122,9 +128,10 @@ def _heading(name: str, subject: str, count: int) -> str:
 
 def _source_and_hlo(instructions: Sequence[Instruction], blocker: Instruction | None = None) -> str:
     """Two panes. What a source line and its instructions share in `data-source` lets the page link them."""
-    sources = dict.fromkeys(instruction.source for instruction in instructions if instruction.source)
+    sources = sorted({instruction.source for instruction in instructions if instruction.source}, key=_file_and_line)
     places = [
-        f'<div data-source="{escaped(source)}">{element("b", source)}{element("code", _source_text(source))}</div>'
+        f'<div data-source="{escaped(source)}">{element("b", wording.source_text(source))}'
+        f"{element('code', _quoted_line(source))}</div>"
         for source in sources
     ]
     lines = [
@@ -139,13 +146,18 @@ def _source_and_hlo(instructions: Sequence[Instruction], blocker: Instruction | 
     )
 
 
-def _source_text(source: str) -> str:
+def _quoted_line(source: str) -> str:
     """The line itself, if that Python file is here. No other kind of file that an input names is opened."""
-    file, _, number = source.rpartition(":")
-    if not (file.endswith(".py") and number.isdecimal() and len(number) < 10 and os.path.isfile(file)):
+    file, number = _file_and_line(source)
+    if not (file.endswith(".py") and os.path.isfile(file)):
         return ""
     linecache.checkcache(file)
-    return _shortened(linecache.getline(file, int(number)).strip())
+    return _shortened(linecache.getline(file, number).strip())
+
+
+def _file_and_line(source: str) -> tuple[str, int]:
+    file, _, number = source.rpartition(":")
+    return file, int(number[:18]) if number.isdecimal() else 0
 
 
 def _shortened(text: str) -> str:

@@ -1,6 +1,7 @@
 """Tables and lines, drawn with rich. Text from the input is never read as markup or obeyed by a terminal."""
 
 import io
+import re
 import sys
 from collections.abc import Collection, Iterable, Sequence
 
@@ -12,46 +13,45 @@ from fusion.hlo.excerpt import printable
 
 Block = Text | Table
 
-_UNLIMITED = 100_000  # columns; a pipe gets whole lines, for grep
+# Columns. Lines stay whole, so that grep finds a name and a terminal can follow a path.
+_UNLIMITED = 1_000_000
+_STYLE = re.compile(r"(\x1b\[[\d;]*m)")
 
 
 def line(text: str = "", style: str = "") -> Text:
     return Text(printable(text), style)
 
 
-def table(
-    header: Sequence[str], rows: Iterable[Sequence[str | Text]], right: Collection[str] = (), fits: bool = True
-) -> Table:
-    """With `fits`, the last column wraps to suit the terminal. No cell is ever cut."""
-    columns = [
-        Column(line(name), justify="right" if name in right else "left", overflow="fold", no_wrap=name != header[-1])
-        for name in header
-    ]
+def table(header: Sequence[str], rows: Iterable[Sequence[str | Text]], right: Collection[str] = ()) -> Table:
+    columns = [Column(line(name), justify="right" if name in right else "left", no_wrap=True) for name in header]
     drawn = Table(*columns, box=None, pad_edge=False, header_style="bold")
-    widths = [len(name) for name in header]
     for row in rows:
-        cells = [cell if isinstance(cell, Text) else line(cell) for cell in row]
-        widths = [max(width, cell.cell_len) for width, cell in zip(widths, cells, strict=True)]
-        drawn.add_row(*cells)
-    for column, width in zip(columns, widths, strict=True):
-        column.min_width = min(width, 12) if fits and not column.no_wrap else width
+        drawn.add_row(*(cell if isinstance(cell, Text) else line(cell) for cell in row))
     return drawn
 
 
 def plain(blocks: Iterable[Block]) -> str:
-    text = io.StringIO()
-    _draw(Console(file=text, width=_UNLIMITED, color_system=None, force_terminal=False, force_jupyter=False), blocks)
-    return "\n".join(each.rstrip() for each in text.getvalue().splitlines())
+    return _drawn(blocks, in_colour=False)
 
 
 def show(blocks: Iterable[Block]) -> None:
     """On standard output; in colour only if that is a terminal."""
-    if sys.stdout.isatty():
-        _draw(Console(force_jupyter=False), blocks)
-    else:
-        print(plain(blocks))
+    print(_drawn(blocks, in_colour=sys.stdout.isatty()))
 
 
-def _draw(console: Console, blocks: Iterable[Block]) -> None:
+def _drawn(blocks: Iterable[Block], in_colour: bool) -> str:
+    text = io.StringIO()
+    console = Console(file=text, width=_UNLIMITED, height=1, force_terminal=in_colour, force_jupyter=False)
     for block in blocks:
-        console.print(block, crop=False, soft_wrap=isinstance(block, Text))
+        console.print(block, soft_wrap=isinstance(block, Text))
+    return "\n".join(map(_unpadded, text.getvalue().splitlines()))
+
+
+def _unpadded(text: str) -> str:
+    """Without the spaces that fill the last column, which would wrap on a narrow terminal."""
+    pieces = _STYLE.split(text)  # text and styles, in turn
+    for index in range(len(pieces) - 1, -1, -2):
+        pieces[index] = pieces[index].rstrip()
+        if pieces[index]:
+            break
+    return "".join(pieces)

@@ -37,7 +37,7 @@ def report_blocks(report: Report) -> Iterator[Block]:
 def _missed_diamond(group: Group[MissedEntry]) -> Iterator[Block]:
     missed = group.first
     repeats = f", and {group.count - 1} more like it" if group.count > 1 else ""
-    at = f" at {missed.source}" if missed.source else ""
+    at = f" at {wording.source_text(missed.source)}" if missed.source else ""
     yield line()
     yield line().append_text(line(missed.code, "bold red")) + line(f": {wording.reduction_text(missed)}{at}{repeats}")
     for label, text in (("stopped by", wording.blocker_text(missed)), ("why", missed.reason), ("try", missed.advice)):
@@ -46,7 +46,7 @@ def _missed_diamond(group: Group[MissedEntry]) -> Iterator[Block]:
 
 
 def _placed(missed: MissedEntry) -> str:
-    return f"{missed.instruction} ({missed.source})" if missed.source else missed.instruction
+    return f"{missed.instruction} ({wording.source_text(missed.source)})" if missed.source else missed.instruction
 
 
 def _more(hidden: Sequence[Group[MissedEntry]]) -> Iterator[Block]:

@@ -1,5 +1,6 @@
 """The sentences and figures that the text and the page share."""
 
+import os
 from collections.abc import Sequence
 
 from fusion.match.remarks import Code
@@ -40,10 +41,10 @@ def fusion_table(groups: Sequence[Group[FusionEntry]]) -> tuple[list[str], list[
         "schedule": [fusion.schedule for fusion in fusions],
         "tanh": [", ".join(entry.path for entry in fusion.tanh) for fusion in fusions],
         "saved*": [size_text(bytes_saved(group)) for group in groups],
-        "source": [fusion.source or "" for fusion in fusions],
+        "source": [source_text(fusion.source) for fusion in fusions],
     }
     if not all(columns["source"]):  # a name is the next best way to find it
-        columns["first reduction"] = [fusion.first_reduction for fusion in fusions]
+        columns["reduction"] = [fusion.first_reduction for fusion in fusions]
     filled = {name: cells for name, cells in columns.items() if any(cells)}
     return list(filled), [list(row) for row in zip(*filled.values(), strict=True)]
 
@@ -54,13 +55,18 @@ def tanh_notes(fusions: Sequence[FusionEntry]) -> list[str]:
 
 
 def blocker_text(missed: MissedEntry) -> str:
-    at = f" at {missed.blocker_source}" if missed.blocker_source else ""
+    at = f" at {source_text(missed.blocker_source)}" if missed.blocker_source else ""
     return f"{missed.blocker} ({missed.blocker_opcode}){at}" if missed.blocker else ""
 
 
 def reduction_text(missed: MissedEntry) -> str:
     axes = f"{'axis' if len(missed.axes) == 1 else 'axes'} {','.join(map(str, missed.axes))}"
     return f"{missed.instruction}, over {axes} of {shape_text(missed)}"
+
+
+def source_text(source: str | None) -> str:
+    """Shorter, for a file under the working directory."""
+    return (source or "").removeprefix(os.getcwd() + os.sep)
 
 
 def shape_text(entry: FusionEntry | MissedEntry) -> str:
