@@ -90,9 +90,15 @@ def arguments(model: Model) -> tuple[Any, ...]:
 
     width, keys = model.width, model.width // model.query_heads * model.key_heads
     block = {
-        "attention_norm": bf16(width), "mlp_norm": bf16(width),
-        "q": bf16(width, width), "k": bf16(width, keys), "v": bf16(width, keys), "out": bf16(width, width),
-        "gate": bf16(width, model.hidden), "up": bf16(width, model.hidden), "down": bf16(model.hidden, width),
+        "attention_norm": bf16(width),
+        "mlp_norm": bf16(width),
+        "q": bf16(width, width),
+        "k": bf16(width, keys),
+        "v": bf16(width, keys),
+        "out": bf16(width, width),
+        "gate": bf16(width, model.hidden),
+        "up": bf16(width, model.hidden),
+        "down": bf16(model.hidden, width),
     }
     weights = {
         "embedding": bf16(model.vocabulary, width),

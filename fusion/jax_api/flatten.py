@@ -73,7 +73,8 @@ def _has_references(jaxpr: jex.Jaxpr) -> bool:
 
 def _source_within(call: jex.JaxprEqn, inner: jex.JaxprEqn) -> Any:
     """A library's own function has no line of the user's, and takes the call's."""
-    traceback = (inner if jax_internals.user_line(inner) else call).source_info.traceback
+    line = jax_internals.user_line(inner)
+    traceback = (inner if line and not jax_internals.is_installed(line) else call).source_info.traceback
     return inner.source_info.replace(
         traceback=traceback, name_stack=call.source_info.name_stack + inner.source_info.name_stack
     )

@@ -7,6 +7,7 @@ from fusion.emit.kernel import Buffer, Kernel, Launch
 from fusion.hlo.ir import Instruction, post_order
 from fusion.match.axes import storage_digits
 from fusion.match.region import Region
+from fusion.schedule.schedule import ceil_div
 from fusion.target.devices import Device, architecture
 
 
@@ -21,7 +22,7 @@ def overwritten_operands(
             written not in chosen
             and read not in chosen.values()
             and _replaces_element_by_element(region, parameters[operand], region.body.results[result])
-            and _is_read_first(kernel, read, written, device)
+            and _is_read_first(region, kernel, read, written, device)
         ):
             chosen[written] = read
     return chosen
@@ -37,15 +38,19 @@ def _replaces_element_by_element(region: Region, operand: Instruction, result: I
     )
 
 
-def _is_read_first(kernel: Kernel, read: Buffer, written: Buffer, device: Device) -> bool:
+def _is_read_first(region: Region, kernel: Kernel, read: Buffer, written: Buffer, device: Device) -> bool:
     writer = next(launch for launch in kernel.launches if written in launch.outputs)
     readers = [launch for launch in kernel.launches if read in launch.inputs]
-    tile = writer.configs[0].tile
+    tile, programs = writer.configs[0]
     # With fewer elements than threads, a second warp loads the same element, at a time of its own.
     has_one_reader = tile.rows * tile.columns >= tile.warps * architecture(device).warp_size
     if readers[-1:] != [writer] or not has_one_reader:
         return False
-    return max(_lines_naming(kernel, writer, read)) < min(_lines_naming(kernel, writer, written))
+    loads = _lines_naming(kernel, writer, read)
+    # Where programs share a row, a second load may be of a part that another program is overwriting.
+    if programs > ceil_div(region.space.rows, tile.rows) and len(loads) > 1:
+        return False
+    return max(loads) < min(_lines_naming(kernel, writer, written))
 
 
 def _lines_naming(kernel: Kernel, launch: Launch, buffer: Buffer) -> list[int]:

@@ -50,10 +50,20 @@ def jit(
 
     @functools.wraps(fn, updated=())
     def carried(*args: Any, **kwargs: Any) -> Any:
-        # Traced arguments become constants of the jaxpr, and static ones stay what they are.
-        traced, shapes = jax.make_jaxpr(functools.partial(fn, *args, **kwargs), return_shape=True)()
-        results = jax_internals.bind_call(fused_call_p, traced, options=options)
-        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+        if jax.config.values["jax_disable_jit"]:
+            return fn(*args, **kwargs)
+        structures = []
+
+        def flat() -> list[Any]:
+            """Traced arguments become constants of its jaxpr, and static ones stay what they are."""
+            result = fn(*map(_rebuilt, args), **{name: _rebuilt(value) for name, value in kwargs.items()})
+            leaves, structure = jax.tree.flatten(result)
+            structures.append(structure)
+            return leaves
+
+        flat.__name__ = getattr(fn, "__name__", "function")  # for JAX's error messages
+        results = jax_internals.bind_call(fused_call_p, jax.make_jaxpr(flat)(), options=options)
+        return jax.tree.unflatten(structures[0], results)
 
     def explain(*args: Any, **kwargs: Any) -> Report:
         traced = jax.jit(fn, **jax_jit_options).trace(*args, **kwargs).jaxpr
@@ -64,3 +74,10 @@ def jit(
     jitted: Any = jax.jit(carried, **jax_jit_options)
     jitted.explain = explain
     return jitted
+
+
+def _rebuilt(argument: Any) -> Any:
+    """Some pytrees, such as Flax's variables, may be used only under the trace that built them."""
+    leaves, structure = jax.tree.flatten(argument)
+    is_traced = all(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
+    return jax.tree.unflatten(structure, leaves) if is_traced else argument

@@ -47,10 +47,15 @@ def run_region(
 def _launch(*operands: jax.Array, call: KernelCall) -> list[jax.Array]:
     device = call.backend.device
     kernel = call.form.kernel(device)
+    # XLA cancels these transposes against those of the neighbour that the order was chosen for.
+    stored = [x.transpose(buffer.shape.major_to_minor) for x, buffer in zip(operands, kernel.operands, strict=True)]
     if call.backend.interpreted:
-        return _call_interpreter(kernel, operands)
-    overwritten = overwritten_operands(call.form.region, kernel, device, call.reusable)
-    return gpu.call_kernel(kernel, operands, device, overwritten=overwritten)
+        results = _call_interpreter(kernel, stored)
+    else:
+        overwritten = overwritten_operands(call.form.region, kernel, device, call.reusable)
+        results = gpu.call_kernel(kernel, stored, device, overwritten=overwritten)
+    orders = (np.argsort(buffer.shape.major_to_minor).tolist() for buffer in kernel.results)
+    return [x.transpose(order) for x, order in zip(results, orders, strict=True)]
 
 
 def _call_interpreter(kernel: Kernel, operands: Sequence[jax.Array]) -> list[jax.Array]:
@@ -80,13 +85,20 @@ def _lower(context: Any, *operands: Any, call: KernelCall) -> Any:
         except Exception as error:  # Triton's stages, LLVM and jax-triton share no narrower class
             place = f" at {call.source}" if call.source else ""
             problem = f"the {call.form.pattern} kernel{place} did not compile for {backend.device}"
-            cause = f"{type(error).__name__}: {error}"
+            cause = _root_cause(error)
             if backend.strict:
                 raise FusionError(f"{problem}: {cause}") from error
             backend.failed.add(call.form)
             warnings.warn(f"fusion.jit: {problem}, so XLA runs it: {cause}", RuntimeWarning, stacklevel=1)
     body = call.form.region.body
     return mlir.lower_fun(lambda *arrays: evaluate(body, arrays), multiple_results=True)(context, *operands)
+
+
+def _root_cause(error: BaseException) -> str:
+    """Triton wraps an error once for each function that it passes through, and keeps the message innermost."""
+    while error.__cause__ and not type(error.__cause__).__module__.startswith("jax"):
+        error = error.__cause__
+    return f"{type(error).__name__}: {error}"
 
 
 def _result_types(*operands: Any, call: KernelCall) -> list[Any]:

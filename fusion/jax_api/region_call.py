@@ -74,6 +74,10 @@ class RegionCall:
             results = self._run_kernel(region, operands)
         return [results[index] for index in self.result_indices]
 
+    def outputs_by_result(self, equation: jex.JaxprEqn) -> list[list[jex.Var]]:
+        outputs = list(zip(self.result_indices, equation.outvars, strict=True))
+        return [[v for i, v in outputs if i == index] for index in range(len(self.fusion.region.body.results))]
+
     def __repr__(self) -> str:
         return self.fusion.name
 

@@ -13,6 +13,7 @@ from fusion.jax_api.flatten import Atom, flatten
 from fusion.jax_api.liveness import Liveness
 from fusion.jax_api.options import Options
 from fusion.jax_api.region_call import RegionCall, region_p, route_for
+from fusion.jax_api.storage_order import with_storage_orders
 from fusion.jax_api.translate import Translation
 from fusion.match.remarks import Code, Missed, Obstacle
 from fusion.passes.plan import Fusion, Plan
@@ -43,7 +44,8 @@ class Substitution:
         equations = self._with_kernels(jaxpr, [self._within(equation) for equation in jaxpr.eqns])
         if len(self.plan.fusions) == before:
             return closed
-        fused = _with_buffer_reuse(jax_internals.without_dead_code(jaxpr.replace(eqns=equations)), donated)
+        fused = jax_internals.without_dead_code(jaxpr.replace(eqns=equations))
+        fused = _with_buffer_reuse(with_storage_orders(fused), donated)
         return fused if original is closed else jex.ClosedJaxpr(fused, closed.consts)
 
     def _within(self, equation: jex.JaxprEqn) -> jex.JaxprEqn:
@@ -105,13 +107,11 @@ def _with_buffer_reuse(jaxpr: jex.Jaxpr, donated: Collection[int] | None) -> jex
     def annotated(equation: jex.JaxprEqn) -> jex.JaxprEqn:
         if equation.primitive is not region_p:
             return equation
-        call, outputs = equation.params["call"], defaultdict(list)
-        for index, variable in zip(call.result_indices, equation.outvars, strict=True):
-            outputs[index].append(variable)
+        call = equation.params["call"]
         reusable = tuple(
             (number, index)
             for number, operand in enumerate(equation.invars)
-            for index, variables in outputs.items()
+            for index, variables in enumerate(call.outputs_by_result(equation))
             if liveness.may_reuse(equation, operand, variables)
         )
         result: jex.JaxprEqn = equation.replace(params={"call": replace(call, reusable=reusable)})

@@ -1,6 +1,7 @@
 """Every use of a private JAX name."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import jax
@@ -148,8 +149,23 @@ def has_triton_call(platform: str) -> bool:
 
 
 def user_line(equation: jex.JaxprEqn) -> str | None:
-    frame = source_info_util.user_frame(equation.source_info.traceback)
-    return frame and f"{frame.file_name}:{frame.start_line}"
+    """The innermost line outside installed packages, such as Flax; failing that, the innermost outside JAX."""
+    return _user_line(equation.source_info.traceback)
+
+
+def is_installed(line: str) -> bool:
+    return "site-packages" in line or "dist-packages" in line
+
+
+@lru_cache(maxsize=1024)
+def _user_line(traceback: Any) -> str | None:
+    innermost = None
+    for frame in source_info_util.user_frames(traceback):
+        line = f"{frame.file_name}:{frame.start_line}"
+        if not is_installed(line) and not frame.file_name.startswith("<frozen"):
+            return line
+        innermost = innermost or line
+    return innermost
 
 
 def hide_from_user_lines(directory: str) -> None:

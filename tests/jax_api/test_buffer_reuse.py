@@ -20,7 +20,7 @@ from fusion.runtime.interpret import interpret
 from fusion.runtime.loading import load_source
 from fusion.schedule.choose import choose_schedule
 from fusion.schedule.schedule import Kind
-from tests.jax_api.support import cross_entropy, normal, rms_norm_backward, triton_calls
+from tests.jax_api.support import assert_same, cross_entropy, interpreted, normal, rms_norm_backward, triton_calls
 
 DEVICE = fusion.get_device("h100")
 X, W, LABELS = normal(256, 256), normal(256, 256, seed=1), np.arange(256, dtype=np.int32)
@@ -128,10 +128,43 @@ def test_writing_in_place_changes_no_value(function, kind):
 
 @pytest.mark.parametrize(
     "function",
-    [lambda x: softmax(x).astype(jnp.float16), lambda x: softmax(x.T), lambda x: x.max(-1)[:, None] + jnp.tri(256)],
+    [lambda x: softmax(x).astype(jnp.float16), lambda x: softmax(x.T)],
 )
-def test_a_result_of_another_type_order_or_origin_gets_its_own_buffer(function):
+def test_a_result_of_another_type_or_order_gets_its_own_buffer(function):
     (call,) = region_calls(function, X)
     region = call.fusion.region
     kernel = emit_kernel("kernel", region, call.fusion.schedule, DEVICE)
     assert not overwritten_operands(region, kernel, DEVICE, [(0, 0)])
+
+
+def test_the_gradient_overwrites_logits_of_a_whole_vocabulary():
+    def gradient(logits, labels):
+        return jax.value_and_grad(lambda x: cross_entropy(x.astype(jnp.float32), labels))(logits)
+
+    types = jax.ShapeDtypeStruct((1024, 128256), jnp.bfloat16), jax.ShapeDtypeStruct((1024,), jnp.int32)
+    (call,) = region_calls(gradient, *types, donated=(0,))
+    assert call.fusion.schedule.kind is Kind.STREAMED
+    kernel = emit_kernel("kernel", call.fusion.region, call.fusion.schedule, DEVICE)
+    assert overwritten_operands(call.fusion.region, kernel, DEVICE, call.reusable)
+
+
+def attention_gradient(q, k, v):
+    return jax.grad(lambda *qkv: jnp.sin(jax.nn.dot_product_attention(*qkv)).sum(), (0, 1, 2))(q, k, v)
+
+
+def test_values_between_kernels_are_stored_in_the_order_that_reuses_buffers(launches):
+    arguments = normal(2, 16, 6, 4), normal(2, 16, 3, 4, seed=1), normal(2, 16, 3, 4, seed=2)
+    assert_same(interpreted(attention_gradient)(*arguments), jax.jit(attention_gradient)(*arguments))
+    forward, backward = launches
+    reordered = [buffer.shape for buffer in forward.results if buffer.shape.layout]
+    assert any(buffer.shape in reordered for buffer in backward.operands)
+
+
+def test_programs_that_share_a_row_never_overwrite_what_another_may_read_again():
+    """A split softmax adds up a whole row again if its sum is not finite."""
+    (call,) = region_calls(softmax, jax.ShapeDtypeStruct((4, 128256), jnp.float32), donated=(0,))
+    assert call.reusable and call.fusion.schedule.kind is Kind.SPLIT
+    kernel = emit_kernel("kernel", call.fusion.region, call.fusion.schedule, DEVICE)
+    overwritten = overwritten_operands(call.fusion.region, kernel, DEVICE, call.reusable)
+    last_launch = kernel.source.split(f"def {kernel.launches[-1].function}(")[1]
+    assert bool(overwritten) == (last_launch.count(f"tl.load({kernel.operands[0].name} ") == 1)

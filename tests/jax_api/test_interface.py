@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.extend.core import get_opaque_trace_state
 
 import fusion
 from tests.jax_api.support import assert_same, interpreted, normal, operations, rms_norm
@@ -126,6 +127,32 @@ def test_references(launches):
     assert launches
 
 
+@jax.tree_util.register_pytree_node_class
+class Variable:
+    """Like Flax's, it knows which trace built it; and it refuses leaves that are not arrays."""
+
+    def __init__(self, value):
+        self.value, self.trace = value, get_opaque_trace_state()
+        assert not isinstance(value, jax.ShapeDtypeStruct)
+
+    def tree_flatten(self):
+        return [self.value], None
+
+    @classmethod
+    def tree_unflatten(cls, _, leaves):
+        return cls(*leaves)
+
+
+def test_pytrees_are_built_under_the_trace_that_uses_them(launches):
+    def update(variable):
+        assert variable.trace == get_opaque_trace_state()
+        variable.value = jax.nn.softmax(variable.value)
+        return variable
+
+    assert_same(interpreted(update)(Variable(X)).value, jax.jit(update)(Variable(X)).value)
+    assert launches
+
+
 def test_a_second_call_traces_nothing(launches):
     traced = []
 
@@ -141,7 +168,7 @@ def test_a_second_call_traces_nothing(launches):
 
 def test_runs_eagerly_when_jit_is_disabled():
     with jax.disable_jit():
-        assert_same(interpreted(lambda x: jax.nn.softmax(x) if x[0, 0] > 0 else x)(X), jax.nn.softmax(X))
+        assert_same(interpreted(lambda x: jax.nn.softmax(x) if x[0, 0] > 0 else x)(jnp.array(X)), jax.nn.softmax(X))
 
 
 def test_errors_are_those_of_jax():
