@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from fusion.hlo.excerpt import excerpt, printable
 
+_LONGEST_CAUSE = 600
+
 
 class FusionError(ValueError):
     """Bad input or usage. The message is meant for the user."""
@@ -21,6 +23,8 @@ class HloError(FusionError):
     excerpt = ""  # the line, and a caret under the column
 
     def __init__(self, file: str, line: int, column: int, cause: str) -> None:
+        if len(cause) > _LONGEST_CAUSE:  # it may quote a name or a shape of any length
+            cause = f"{cause[: _LONGEST_CAUSE // 2]}...{cause[-_LONGEST_CAUSE // 2 :]}"
         super().__init__(file, line, column, cause)
         self.file, self.line, self.column, self.cause = file, line, column, cause
 

@@ -14,7 +14,7 @@ def printable(text: str) -> str:
 
 def excerpt(text: str, line: int, column: int) -> str:
     """One line of `text`, and a caret under the column. Both count from 1."""
-    position = _line_start(text, line) + column - 1
+    position = line_start(text, line) + column - 1
     before = text[max(position - min(column - 1, _BEFORE), 0) : position]
     after = text[position : position + _AFTER + 1].partition("\n")[0].rstrip("\r")
     head = ("..." if column - 1 > _BEFORE else "") + printable(before.replace("\t", " "))
@@ -22,8 +22,8 @@ def excerpt(text: str, line: int, column: int) -> str:
     return f"  {line} | {head}{tail}\n  {' ' * len(str(line))} | {' ' * sum(map(_cells, head))}^"
 
 
-def _line_start(text: str, line: int) -> int:
-    """By bisection, which leaves the counting to `str.count`."""
+def line_start(text: str, line: int) -> int:
+    """The position where a line starts. By bisection, which leaves the counting to `str.count`."""
     low, high, missing = 0, len(text), line - 1
     while missing and low < high:
         middle = (low + high + 1) // 2

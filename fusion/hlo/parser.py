@@ -73,9 +73,6 @@ class _Parser:
         scanner = self._scanner
         if scanner.at_end:
             raise scanner.error("there is no HLO here: the file is empty", 0)
-        if "\0" in scanner.text[:256]:
-            cause = "this is not UTF-8 text, gzip or an HLO proto; if it is UTF-16 or an archive, convert or unpack it"
-            raise scanner.error(cause, 0)
         if scanner.text.count(" = ") > MOST_INSTRUCTIONS:  # spares reading a million of them first
             raise scanner.error(_TOO_MANY, 0)
         name, attributes = "", {}
@@ -106,6 +103,11 @@ class _Parser:
 
     def _not_hlo(self) -> HloError:
         scanner = self._scanner
+        if "\0" in scanner.text[:256]:
+            cause = "this is not UTF-8 text, gzip or an HLO proto; if it is UTF-16 or an archive, convert or unpack it"
+            raise scanner.error(cause, 0)
+        if scanner.sees("\x1b["):
+            return scanner.error("this holds a terminal's colour codes; save the text without them")
         if scanner.sees("'HloModule") or scanner.sees('"HloModule'):
             return scanner.error("this is a quoted string; save the text itself, as print() shows it")
         if scanner.peek(_TEXT_PROTO):

@@ -10,11 +10,12 @@ import sys
 from importlib import metadata
 
 from fusion.hlo.errors import HloError
+from fusion.hlo.excerpt import line_start
+from fusion.hlo.limits import MOST_BYTES
 from fusion.inputs.forms import Form, module_proto
-from fusion.inputs.reading import as_text
+from fusion.inputs.reading import as_text, too_large
 
 _DIAGNOSTIC = re.compile(r"(?:-:(\d+):(\d+): )?error: (.*)")
-_LONGEST_CAUSE = 300
 
 
 def to_hlo_text(data: bytes, form: Form, name: str) -> str:
@@ -27,14 +28,20 @@ def to_hlo_text(data: bytes, form: Form, name: str) -> str:
         env={**os.environ, "PYTHONPATH": os.pathsep.join(os.path.abspath(entry) for entry in sys.path)},
         check=False,
     )
+    if len(child.stdout) > MOST_BYTES:
+        raise too_large(f"{name} (as HLO text)")
     if child.returncode == 0:
         return as_text(child.stdout)
     complaint = as_text(child.stdout).strip()
     if (found := _DIAGNOSTIC.search(complaint)) and found[1] and text:
-        raise HloError(name, int(found[1]), int(found[2]), found[3][:_LONGEST_CAUSE]).quote(text)
+        line = int(found[1])
+        start = line_start(text, line)
+        before = text[start : start + int(found[2])].encode()[: int(found[2]) - 1]  # MLIR counts bytes
+        hint = f' to {_reader()}; if it is newer, bring as_text("hlo")' if found[3].endswith("is unknown") else ""
+        raise HloError(name, line, len(before.decode(errors="ignore")) + 1, found[3] + hint).quote(text)
     detail = found[3] if found else complaint.partition("\n")[0] or "XLA stopped while reading it"
     cause = f"cannot read this {form}, which may be cut short, damaged or newer than {_reader()}: "
-    raise HloError(name, 1, 1, cause + detail[:_LONGEST_CAUSE])
+    raise HloError(name, 1, 1, cause + detail)
 
 
 def _reader() -> str:

@@ -4,7 +4,7 @@ import sys
 
 from fusion.inputs.forms import Form
 
-_MOST_MEMORY = 1800 * 2**20
+_MOST_MEMORY = 1500 * 2**20
 
 
 def main(form: Form) -> int:

@@ -29,13 +29,13 @@ def choose_module(folder: str) -> str:
     JAX compiles many small helper programs beside the user's, and dumps them all.
     """
     try:
-        files = sorted(path for path in Path(folder).rglob("*") if path.is_file() and _SUFFIXES.search(path.name))
+        files = sorted(path for path in Path(folder).iterdir() if path.is_file() and _SUFFIXES.search(path.name))
     except OSError as error:
         raise FusionError(f"{folder}: {error.strerror}") from None
     for stage in _STAGES:
         if ranked := _ranked([path for path in files if _stage(path) == stage]):
             chosen, *others = ranked
-            _LOG.warning(printable(f"reading {chosen}{_mention([path.relative_to(folder) for path in others])}"))
+            _LOG.warning(printable(f"reading {chosen}{_mention(others)}"))
             return str(chosen)
     raise FusionError(f"{folder} holds no HLO module; XLA_FLAGS=--xla_dump_to=DIR writes them as a program compiles")
 
@@ -58,5 +58,5 @@ def _ranked(files: list[Path]) -> list[Path]:
 def _mention(others: list[Path]) -> str:
     if not others:
         return ""
-    listed = ", ".join(map(str, others[:_MOST_LISTED])) + (", ..." if len(others) > _MOST_LISTED else "")
+    listed = ", ".join(path.name for path in others[:_MOST_LISTED]) + (", ..." if len(others) > _MOST_LISTED else "")
     return f", which has the most reductions of {len(others) + 1} modules; name a file for another: {listed}"

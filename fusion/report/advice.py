@@ -30,7 +30,9 @@ _SHARDING_TARGETS = ("Sharding", "SPMDFullToShardShape", "SPMDShardToFullShape",
 def advice_for(missed: Missed, device: Device) -> str | None:
     """None where nothing is wrong, or nothing would help."""
     code, blocker = missed.obstacle.code, missed.obstacle.blocker
-    if blocker and code in (Code.UNSUPPORTED_OP, Code.UNSUPPORTED_REDUCER):
+    if blocker is None:
+        return None
+    if code in (Code.UNSUPPORTED_OP, Code.UNSUPPORTED_REDUCER):
         return _for_unsupported(blocker, device) or _BY_CODE.get(code)
     return _BY_CODE.get(code)
 

@@ -75,7 +75,8 @@ def _place(
             wanted = {n: fmean([middle.get(other, 0) for other in neighbours[n]] or [middle.get(n, 0)]) for n in column}
             middle |= _without_overlap(wanted)
     top = min(middle.values()) - _HEIGHT / 2 - _MARGIN
-    boxes, left = {}, float(_MARGIN)
+    boxes: dict[Node, Box] = {}
+    left = _MARGIN
     for column in columns:
         longest = max(len(label) for node in column if isinstance(node, Instruction) for label in labels[node])
         width = round(longest * _CHARACTER) + 14

@@ -61,7 +61,7 @@ def support_blocks(entries: Sequence[SupportEntry]) -> list[Block]:
         rows[entry.op, entry.device].append(entry)
     grid = {key: row for key, row in rows.items() if key[0] not in REFUSED_OPCODES}
     header = ["op", "device", *dict.fromkeys(entry.dtype for entry in entries)]
-    marked = [[*key, *map(_mark, row)] for key, row in sorted(grid.items(), key=lambda item: item[0][0])]
+    marked = [[*map(line, key), *map(_mark, row)] for key, row in sorted(grid.items(), key=lambda item: item[0][0])]
     blocks: list[Block] = [table(header, marked), line(), line(_LEGEND)] if grid else []
     one_op = len({entry.op.partition(":")[0] for entry in entries}) == 1
     reasons = dict.fromkeys(e.reason for e in entries if e.reason and (one_op or e.op in REFUSED_OPCODES))

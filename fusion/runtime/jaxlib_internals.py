@@ -1,12 +1,13 @@
 """Every use of a private jaxlib name. JAX is imported only to run something: reading a file is quicker without."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from jaxlib import _hlo, _jax, xla_client
 
-from fusion.runtime.arrays import Array
+if TYPE_CHECKING:  # ml_dtypes can take a second to import
+    from fusion.runtime.arrays import Array
 
 
 def proto_to_text(proto: bytes) -> str:
@@ -37,7 +38,7 @@ def text_to_stablehlo(text: str) -> str:
     return stablehlo
 
 
-def compile_hlo_for_cpu(text: str) -> Callable[[Sequence[Array]], list[Array]]:
+def compile_hlo_for_cpu(text: str) -> Callable[[Sequence["Array"]], list["Array"]]:
     """XLA:CPU's executable for HLO text, computing what the text says and nothing faster."""
     import jax
 
@@ -52,7 +53,7 @@ def compile_hlo_for_cpu(text: str) -> Callable[[Sequence[Array]], list[Array]]:
     options.device_assignment = xla_client.DeviceAssignment.create(np.array([[device.id]]))
     executable = device.client.compile_and_load(stablehlo, xla_client.DeviceList((device,)), options)
 
-    def run(arguments: Sequence[Array]) -> list[Array]:
+    def run(arguments: Sequence["Array"]) -> list["Array"]:
         with jax.enable_x64(True):
             results = executable.execute([jax.device_put(argument, device) for argument in arguments])
             return [np.asarray(result) for result in results]

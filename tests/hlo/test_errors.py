@@ -20,6 +20,7 @@ SYNTAX = {
     "python": ("^def f(x):\n  return x", "not HLO text"),
     "json": ('^{"a": 1}', "not HLO text"),
     "log lines first": ("^I0101 12:00 compiling\n" + module(X), "remove what precedes line 2"),
+    "colour codes": ("^\x1b[1m" + module(X), "colour codes"),
     "repr": ("^" + repr(module(X)), "quoted string"),
     "text proto": ('^hlo_module {\n name: "f"', "proto in text form"),
     "utf-16": ("^H\0l\0o\0", "UTF-16"),
@@ -109,6 +110,11 @@ def test_the_caret_follows_what_is_shown(text, line, column, shown, indent):
 def test_a_real_file_is_refused_wherever_it_is_cut():
     text = (FIXTURES / "softmax.hlo").read_text(encoding="utf-8").rstrip()
     assert all(error_of(text[:length]).line <= text.count("\n", 0, length) + 1 for length in range(0, len(text), 3))
+
+
+def test_a_message_stays_short_whatever_it_quotes():
+    error = error_of(module(f"y = f32[] negate({'z' * 100_000})"))
+    assert error.cause.startswith("unknown operand") and len(f"{error}{error.excerpt}") < 1000
 
 
 def test_an_error_survives_a_process_boundary():

@@ -117,6 +117,11 @@ def test_a_fault_in_stablehlo_gets_its_line_and_a_caret(load, lowered):
     assert shown[len(caret) - 1 :].startswith("%lost")
 
 
+def test_stablehlo_from_a_newer_jax_names_the_way_round(load, lowered):
+    with pytest.raises(fusion.HloError, match=r"'stablehlo.future' is unknown to jaxlib .*as_text"):
+        load(lowered.as_text().replace("stablehlo.exponential", "stablehlo.future").encode())
+
+
 DAMAGED = {
     "short gzip": (lambda: gzip.compress(TEXT.encode())[:-30], "gzip file is cut short"),
     "bad gzip": (lambda: b"\x1f\x8b" + bytes(50), "gzip file is damaged"),
