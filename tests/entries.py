@@ -93,7 +93,7 @@ def _compile_all(name, *arguments):
     from fusion.runtime.compile import compile_launch
 
     device = get_device(name, fast_math=True)
-    batch = 9 if (name, device.triton_version) == ("gfx1250", (3, 6)) else 100  # see the limits in docs/support.md
+    batch = 8 if (name, device.triton_version) == ("gfx1250", (3, 6)) else 100  # see the limits in docs/support.md
     for dtype in (argument for argument in arguments if argument in TYPES):
         entries = Entries(dtype)
         labels = entries.supported(device, "--dependent" in arguments)

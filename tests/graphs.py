@@ -12,7 +12,7 @@ from fusion.hlo.literals import format_scalar
 from fusion.hlo.shape import Shape
 from fusion.runtime.arrays import numpy_dtype
 
-SIZES = (1, 2, 3, 3, 4, 5, 6, 7, 12, 17)
+SIZES = (1, 2, 3, 3, 4, 5, 6, 7, 8, 8, 17, 24)
 UNARY = {
     "negate": np.negative,
     "abs": np.abs,
@@ -140,6 +140,9 @@ class Graph:
         statistic = self.reduce(self.random.choice(["add", "maximum", "minimum"]), source, axes)
         if self.random.random() < 0.3:
             statistic = self.apply(self.random.choice(list(UNARY)), statistic)
+        if self.random.random() < 0.2:  # a backward pass sums terms that a statistic scales
+            scaled = self.apply("multiply", self.spread(statistic, axes), self.apply("negate", source))
+            statistic = self.reduce("add", self.apply(self.random.choice(list(BINARY)), scaled, self._pick()), axes)
         if self.random.random() < 0.15:  # most often a look-alike: it comes back to other rows
             statistic = self.reshape(self._viewed(statistic), statistic.dims)
         other = source if self.random.random() < 0.7 else self._pick()
@@ -179,9 +182,10 @@ class Graph:
 
     def _side_result(self):
         everything = list(range(len(self.dims)))
-        choices = (self.axes, [axis for axis in everything if axis not in self.axes], everything)
+        others = [axis for axis in everything if axis not in self.axes]
+        choices = (self.axes, others, everything, self._some_axes(self.dims), others[1:], others[:-1] + self.axes[:1])
         self.extras.append(
-            self.reduce(self.random.choice(["add", "maximum"]), self._pick(), choices[self.random.integers(3)])
+            self.reduce(self.random.choice(["add", "maximum"]), self._pick(), sorted(choices[self.random.integers(6)]))
         )
 
     def _detour(self):

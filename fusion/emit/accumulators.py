@@ -10,7 +10,7 @@ from fusion.emit.code import Code, number
 from fusion.emit.operations import Operations, constant, fold
 from fusion.hlo import reducers
 from fusion.hlo.ir import Instruction
-from fusion.schedule.online import CentredSquares, Exponentials, Fold, Weighted
+from fusion.schedule.online import CentredSquares, Exponentials, Fold, Linear, Weighted
 
 TILE, PER_ROW = "(ROWS, COLUMNS)", "(ROWS, 1)"
 _LEAST_FINITE = {"f32": -3.4028234663852886e38, "f64": -sys.float_info.max}
@@ -74,6 +74,8 @@ def accumulator_for(context: Context, planned: Fold) -> Accumulator:
         return _Weighted(context, planned)
     if isinstance(planned, CentredSquares):
         return _Welford(context, planned)
+    if isinstance(planned, Linear):
+        return _Linear(context, planned)
     return _Plain(context, planned)
 
 
@@ -120,6 +122,40 @@ class _Plain(Accumulator):
 
     def finish(self, state: Sequence[str]) -> str:
         return state[0]
+
+
+class _Linear(Accumulator):
+    def __init__(self, context: Context, planned: Linear) -> None:
+        super().__init__(context, planned)
+        self._terms = planned.terms
+
+    @property
+    def empty_state(self) -> dict[str, str]:
+        return {f"term{index}": "0.0" for index in range(len(self._terms))}
+
+    def start(self) -> None:
+        self._sums = [self._zeros("term") for _ in self._terms]
+
+    def update(self) -> None:
+        for running, term in zip(self._sums, self._terms, strict=True):
+            product = " * ".join(map(self._tile, term.values))
+            self._code.line(
+                f"{running} {'-' if term.negated else '+'}= {masked(product, self._context.real_lanes, '0.0')}"
+            )
+
+    def collapse(self) -> list[str]:
+        return self.merge(self._sums)
+
+    def merge(self, state: Sequence[str]) -> list[str]:
+        return [self._sum("all_term", lanes) for lanes in state]
+
+    def finish(self, state: Sequence[str]) -> str:
+        scaled = []
+        for total, term in zip(state, self._terms, strict=True):
+            for opcode, statistic in term.scales:
+                total = self._context.operations.apply(opcode, self._dtype, total, self._tile(statistic))
+            scaled.append(total)
+        return " + ".join(scaled)
 
 
 class _Welford(Accumulator):

@@ -16,6 +16,7 @@ _RESERVED = (
     *dir(builtins),
     *("triton", "tl", "libdevice", "launch", "allocate"),
     *("program", "part", "rows", "columns", "in_rows", "in_columns", "start", "step", "parts"),
+    *("chunk", "first_row", "position"),
 )
 
 _TRITON_TYPES = {

@@ -67,16 +67,13 @@ def _functions(
         if (reduce := plan.partial_reduction(result)) is None:
             written[result] = buffer
             continue
-        rows = (
-            schedule.row_groups(region.space, schedule.tiles[0]) if region.keeps_columns(reduce) else region.space.rows
-        )
-        shape = Shape(reduce.shape.dtype, (rows, reduce.shape.size))
+        shape = Shape(reduce.shape.dtype, (schedule.partials(region, reduce), reduce.shape.size))
         written[reduce] = Buffer(names.fresh(reduce.name, "_partials_ptr"), shape)
         unfinished.append((reduce, buffer))
     floats = [result.shape.dtype for result in region.body.results if result.shape.dtype in dtypes.FLOATS]
     operations = Operations(device, narrow_results=bool(floats) and set(floats) <= dtypes.NARROW_FLOATS)
     read = dict(zip(region.body.parameters, operands, strict=True))
-    setting = Setting(plan, schedule, operations, Indexing(region.space, schedule), read, written, names)
+    setting = Setting(plan, schedule, operations, Indexing(region, schedule), read, written, names)
     functions = Loops(label, setting).functions()
     for reduce, buffer in unfinished:
         finish = _finishing_region(reduce, written[reduce].shape, buffer.shape.dtype)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from fusion.emit import operations
-from fusion.emit.accumulators import combiner_of
+from fusion.emit.accumulators import TILE, combiner_of, masked, neutral
 from fusion.emit.code import Code, Identifiers
 from fusion.emit.indexing import Indexing
 from fusion.emit.kernel import Buffer, Config, Launch
@@ -12,7 +12,7 @@ from fusion.emit.operations import Operations
 from fusion.hlo import opcodes, reducers
 from fusion.hlo.ir import Instruction, post_order
 from fusion.hlo.literals import uniform_value
-from fusion.match.axes import COLUMN, ROW, extent, storage_digits
+from fusion.match.axes import COLUMN, ROW, flatten, storage_digits
 from fusion.schedule.schedule import Schedule
 from fusion.schedule.sweeps import Sweeps
 
@@ -26,7 +26,7 @@ class Setting:
     operations: Operations
     indexing: Indexing
     operands: Mapping[Instruction, Buffer]  # by parameter
-    results: Mapping[Instruction, Buffer]  # for a reduction over rows, by the reduce: the buffer of its partials
+    results: Mapping[Instruction, Buffer]  # for a partial reduction, by the reduce: the buffer of its partials
     globals: Identifiers  # of functions and buffers
 
 
@@ -66,16 +66,22 @@ class Function:
 
     def store_result(self, result: Instruction, condition: str = "", eviction: str = "") -> None:
         self.compute([result], eviction)
-        if self._region.crosses_rows(result):  # a total: a later launch adds up the rows' shares
-            offset, axes = "rows", {ROW}
-        else:
-            axis_map = self._region.map_of(result)
-            offset = self.setting.indexing.index(storage_digits(result.shape, axis_map))
-            axes = {ROW, COLUMN} if self._region.keeps_columns(result) else {ROW}
-            if extent(axis_map, ROW) == 1:  # the one row is 0, and gives the address the value's rank
-                offset = " + ".join(filter(None, ["rows", offset]))
+        digits = storage_digits(result.shape, self._region.map_of(result))
+        if self._region.is_partial(result):  # a later launch adds up the rows' shares
+            digits = flatten([self._region.folded(result).rows, digits])
+        offset = self.setting.indexing.index(digits)
+        if self._region.space.rows == 1:  # the one row is 0, and gives the address the value's rank
+            offset = " + ".join(filter(None, ["rows", offset]))
+        axes = {ROW, COLUMN} if self._region.keeps_columns(result) else {ROW}
         mask = " & ".join(filter(None, [self.setting.indexing.mask(axes), condition]))
         self.store(self.setting.results[result], offset, self.variables[result], mask)
+
+    def real_lanes(self, reduce: Instruction, *padded_axes: str) -> str:
+        """The operand of a reduction as a whole tile, with the padding along these axes made neutral."""
+        operand = reduce.operands[0]
+        self.compute([operand])
+        tile = masked(self.variables[operand], self.setting.indexing.mask(padded_axes), neutral(reduce))
+        return tile if self._plan.spans[operand] == {ROW, COLUMN} else f"tl.broadcast_to({tile}, {TILE})"
 
     def launch(self, configs: Iterable[Config]) -> Launch:
         operands = [buffer for buffer in self.setting.operands.values() if buffer in self._inputs]

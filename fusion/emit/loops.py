@@ -4,15 +4,15 @@ from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from functools import partial
 
-from fusion.emit.accumulators import TILE, Accumulator, Context, accumulator_for, combiner_of, masked, neutral
+from fusion.emit.accumulators import TILE, Accumulator, Context, accumulator_for, combiner_of, neutral
 from fusion.emit.function import Function, Setting
 from fusion.emit.kernel import Buffer, Config, Launch
 from fusion.emit.operations import fold
-from fusion.hlo.ir import Instruction
+from fusion.emit.partials import store_column_sum, store_segment_sum
 from fusion.hlo.shape import Shape
-from fusion.match.axes import COLUMN, ROW, storage_digits
-from fusion.schedule.online import Fold, Shifted
-from fusion.schedule.schedule import Kind, power_of_two_above
+from fusion.match.axes import COLUMN, ROW
+from fusion.schedule.online import Fold
+from fusion.schedule.schedule import Kind, ceil_div, power_of_two_above
 from fusion.schedule.sweeps import Sweep
 
 
@@ -21,6 +21,7 @@ class Loops:
         self._name, self._setting = name, setting
         self._plan, self._schedule, self._indexing = setting.plan, setting.schedule, setting.indexing
         self._region, self._space = setting.plan.region, setting.plan.region.space
+        self._summed_rows = self._region.summed_rows
         self._row_results = [result for result in setting.results if not self._region.keeps_columns(result)]
 
     def functions(self) -> list[tuple[Launch, list[str]]]:
@@ -28,7 +29,7 @@ class Loops:
         if self._schedule.kind is Kind.SPLIT:
             return self._split()
         function = Function(self._name, self._setting)
-        function.code.line(f"program = {self._program_id()}")
+        self._start(function, parts=1)
         (self._resident if self._schedule.kind is Kind.RESIDENT else self._streamed)(function)
         return [self._finished(function, parts=1)]
 
@@ -38,29 +39,31 @@ class Loops:
         column_sums = [reduce for sweep in self._plan.sweeps for reduce in sweep.column_sums]
         running = {reduce: code.define(reduce.name, neutral(reduce, TILE), "_running") for reduce in column_sums}
         with code.block(f"for step in range({steps})") if steps > 1 else nullcontext():
-            self._define_rows(function, f"(program * {steps} + step)" if steps > 1 else "program")
+            self._define_rows(function)
             for sweep in self._plan.sweeps:
                 for result in sweep.stores:
                     function.store_result(result)
                 for reduce in sweep.column_sums:
-                    tile = self._real_lanes(function, reduce, ROW)
+                    tile = function.real_lanes(reduce, ROW)
                     combined = self._setting.operations.apply(
                         combiner_of(reduce), reduce.shape.dtype, running[reduce], tile
                     )
                     code.line(f"{running[reduce]} = {combined}")
+                for reduce in sweep.segment_sums:
+                    store_segment_sum(function, reduce, first_column="")
                 for planned in sweep.folds:
                     reduce = planned.reduce
-                    folded = fold(combiner_of(reduce), reduce.shape.dtype, self._real_lanes(function, reduce, COLUMN))
+                    folded = fold(combiner_of(reduce), reduce.shape.dtype, function.real_lanes(reduce, COLUMN))
                     function.finishers[reduce] = partial(str, folded)
                     if self._plan.level[reduce.operands[1]] == 0:  # at once, to free the tile's registers
                         function.compute([reduce])
             for result in self._row_results:
                 function.store_result(result)
         for reduce, tile in running.items():
-            self._store_column_sum(function, reduce, tile)
+            store_column_sum(function, reduce, tile)
 
     def _streamed(self, function: Function) -> None:
-        self._define_rows(function, "program")
+        self._define_rows(function)
         for sweep in self._plan.sweeps:
             for planned, accumulator in self._loop(function, sweep, "start", self._space.columns):
                 function.finishers[planned.reduce] = partial(self._finish, function, planned, accumulator.collapse())
@@ -96,10 +99,8 @@ class Loops:
     def _resume(self, states: dict[Fold, list[Buffer]], parts: int) -> Function:
         """A function with `parts` programs per row, that can finish the reductions of earlier launches."""
         function = Function(self._name, self._setting)
-        function.code.line(f"program = {self._program_id()}" + (f" // {parts}" if parts > 1 else ""))
-        if parts > 1:
-            function.code.line(f"part = {self._program_id()} % {parts}")
-        self._define_rows(function, "program")
+        self._start(function, parts)
+        self._define_rows(function)
         count = self._schedule.splits(self._space)
         if states:
             function.code.line(f"parts = tl.arange(0, {power_of_two_above(count)})[None, :]")
@@ -136,7 +137,9 @@ class Loops:
             for result in sweep.stores:
                 function.store_result(result)
             for reduce in sweep.column_sums:
-                self._store_column_sum(function, reduce, self._real_lanes(function, reduce, ROW))
+                store_column_sum(function, reduce, function.real_lanes(reduce, ROW))
+            for reduce in sweep.segment_sums:
+                store_segment_sum(function, reduce, first_column)
             for accumulator in accumulators.values():
                 accumulator.update()
         function.forget_columns()
@@ -145,7 +148,7 @@ class Loops:
     def _finish(self, function: Function, planned: Fold, state: Sequence[str]) -> str:
         """The reduction's value. An online sum holds only where it is finite: other rows are summed as written."""
         value = self._accumulator(function, planned).finish(state)
-        if not isinstance(planned, Shifted):
+        if not planned.statistics:
             return value
         reduce, code = planned.reduce, function.code
         total = code.define(reduce.name, value)
@@ -167,27 +170,28 @@ class Loops:
         lanes = self._indexing.mask({COLUMN})
         return accumulator_for(Context(function.code, self._setting.operations, function.variables, lanes), planned)
 
-    def _real_lanes(self, function: Function, reduce: Instruction, axis: str) -> str:
-        """The operand of a reduction along `axis` as a whole tile, with its padding made neutral."""
-        operand = reduce.operands[0]
-        function.compute([operand])
-        tile = masked(function.variables[operand], self._indexing.mask({axis}), neutral(reduce))
-        return tile if self._plan.spans[operand] == {ROW, COLUMN} else f"tl.broadcast_to({tile}, {TILE})"
+    def _start(self, function: Function, parts: int) -> None:
+        """Which rows, and which of their `parts`, this program has."""
+        code, summed = function.code, self._summed_rows
+        program_id = "tl.program_id(0)" + (".to(tl.int64)" if self._schedule.wide_offsets else "")
+        code.line(f"program = {program_id}" + (f" // {parts}" if parts > 1 else ""))
+        if parts > 1:
+            code.line(f"part = {program_id} % {parts}")
+        if summed.size < self._space.rows:
+            chunks = ceil_div(summed.size, self._schedule.tiles[0].rows * self._schedule.row_steps)
+            outer = f"program // {summed.stride * chunks} * {summed.size * summed.stride}"
+            code.line(f"first_row = {outer} + program % {summed.stride}")
+            code.line(f"chunk = program // {summed.stride} % {chunks}")
 
-    def _store_column_sum(self, function: Function, reduce: Instruction, tile: str) -> None:
-        """One row of partials per program, in the result's own layout. No atomics, so results repeat exactly."""
-        index = self._indexing.index(storage_digits(reduce.shape, self._region.map_of(reduce)))
-        total = fold(combiner_of(reduce), reduce.shape.dtype, tile, axis=0)
-        offset = f"program * {self._space.columns} + {index}"
-        function.store(self._setting.results[reduce], offset, total, self._indexing.mask({COLUMN}))
-
-    def _program_id(self) -> str:
-        return "tl.program_id(0)" + (".to(tl.int64)" if self._schedule.wide_offsets else "")
-
-    def _define_rows(self, function: Function, group: str) -> None:
-        function.code.line(f"rows = {group} * ROWS + tl.arange(0, ROWS)[:, None]")
+    def _define_rows(self, function: Function) -> None:
+        code, summed, steps = function.code, self._summed_rows, self._schedule.row_steps
+        group, position = ("program", "rows") if summed.size == self._space.rows else ("chunk", "position")
+        tile = f"({group} * {steps} + step)" if steps > 1 else group
+        code.line(f"{position} = {tile} * ROWS + tl.arange(0, ROWS)[:, None]")
+        if position != "rows":
+            code.line(f"rows = first_row + position * {summed.stride}")
         if ROW in self._indexing.padded:
-            function.code.line(f"in_rows = rows < {self._space.rows}")
+            code.line(f"in_rows = {position} < {summed.size}")
 
     def _define_columns(self, function: Function, first: str) -> None:
         function.code.line(f"columns = {f'{first} + ' if first else ''}tl.arange(0, COLUMNS)[None, :]")
@@ -197,5 +201,5 @@ class Loops:
     def _finished(self, function: Function, parts: int) -> tuple[Launch, list[str]]:
         # A launch that only merges states has no loop to tune.
         tiles = self._schedule.tiles if parts == self._schedule.splits(self._space) else self._schedule.tiles[:1]
-        configs = (Config(tile, self._schedule.row_groups(self._space, tile) * parts) for tile in tiles)
+        configs = (Config(tile, self._schedule.row_groups(self._region, tile) * parts) for tile in tiles)
         return function.launch(configs), function.code.lines

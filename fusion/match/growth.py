@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from fusion.hlo import opcodes, reducers
 from fusion.hlo.ir import Instruction, post_order
 from fusion.match import axes
-from fusion.match.axes import COLUMN, ROW, AxisMap, Digit, Space
+from fusion.match.axes import ROW, AxisMap, Digit, Space
 from fusion.match.dataflow import Downstream
+from fusion.match.partials import Folded
 from fusion.match.remarks import Code, Obstacle, axis_mismatch
 from fusion.match.roles import Roles, Use, elementwise_uses
 
@@ -33,6 +34,7 @@ class Growth:
         self.members: dict[Instruction, Member] = {}
         self.obstacles: dict[Instruction, Obstacle] = {}  # of the consumers that could not join
         self._loads: dict[Instruction, set[AxisMap]] = {}
+        self._summed_rows = Digit(ROW, self.space.rows)
         self._downstream = Downstream(self._graph)
         self._consumers: list[tuple[int, AxisMap]] = []  # positions, earliest first
         self._producers: list[int] = []  # negated positions, so the latest comes first
@@ -51,11 +53,11 @@ class Growth:
                     self._try_producer(producer, *self._loads[producer])
 
     def is_terminal(self, instruction: Instruction) -> bool:
-        """A reduction over the rows is complete only after the kernel, so nothing in the region can read it."""
-        return not self.space.covers_rows(self.members[instruction].axis_map)
+        """A reduction other than along the row ends after the kernel, so nothing in the region can read it."""
+        return instruction.opcode == "reduce" and not self.space.is_per_row(self.members[instruction].axis_map)
 
     def _is_wanted(self, producer: Instruction) -> bool:
-        if not self._roles.is_available(producer):
+        if not self._roles.is_available(producer) or producer.opcode == "transpose":
             return False
         return producer.opcode == "reduce" or self._roles.pays_to_absorb(producer)
 
@@ -76,15 +78,26 @@ class Growth:
         operand_map = axes.close(open_map, self.space.columns)
         if operand_map is None or not (self.space.is_full(operand_map) or self.space.is_per_row(operand_map)):
             return axis_mismatch(consumer)
-        if consumer.opcode != "reduce":
+        if consumer.opcode == "reduce":
+            return self._try_reduction(consumer, operand_map) if self.space.is_full(operand_map) else None
+        if consumer.opcode != "transpose":
             return self._join(consumer, operand_map, elementwise_uses(consumer, operand_map))
-        operand, init = consumer.operands
-        kept = tuple(digits for axis, digits in enumerate(operand_map) if axis not in consumer.dimensions)
-        over_rows = axes.extent(kept, ROW) == 1 and axes.extent(kept, COLUMN) in (1, self.space.columns)
-        fits = self.space.is_per_row(kept) or (over_rows and reducers.starts_neutral(consumer))
-        if fits and self.space.is_full(operand_map) and consumer.shape.size < operand.shape.size:
-            return self._join(consumer, kept, [(operand, operand_map), (init, ())])
-        return None
+        axis_map = axes.after_view(consumer, operand_map)
+        assert axis_map is not None
+        is_coalesced = all(digit.stride == 1 for digit in axes.storage_digits(consumer.shape, axis_map)[-1:])
+        return self._join(consumer, axis_map, [(consumer.operands[0], operand_map)]) if is_coalesced else None
+
+    def _try_reduction(self, reduce: Instruction, operand_map: AxisMap) -> Obstacle | None:
+        operand, init = reduce.operands
+        kept = tuple(digits for axis, digits in enumerate(operand_map) if axis not in reduce.dimensions)
+        folded = Folded.of(operand_map, reduce.dimensions)
+        has_partials = folded.has_partials(self.space, self._summed_rows) and reducers.starts_neutral(reduce)
+        if not self.space.is_per_row(kept) and not has_partials:
+            return None
+        obstacle = self._join(reduce, kept, [(operand, operand_map), (init, ())])
+        if not obstacle and not folded.columns and folded.rows[0].size < self._summed_rows.size:
+            self._summed_rows = folded.rows[0]
+        return obstacle
 
     def _join(self, instruction: Instruction, axis_map: AxisMap, uses: list[Use]) -> Obstacle | None:
         sources = self.sources_of(uses)

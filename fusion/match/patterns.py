@@ -10,9 +10,9 @@ def pattern_name(match: Match) -> str:
     instructions = region.body.instructions
     present = {instruction.opcode for instruction in instructions}
     reductions = [instruction for instruction in instructions if instruction.opcode == "reduce"]
-    sums = [r for r in reductions if reducers.combiner(r) == "add" and not region.crosses_rows(r)]
+    sums = [r for r in reductions if reducers.combiner(r) == "add" and not region.is_partial(r)]
     summed = [_nearby_operations(reduce.operands[0]) for reduce in sums]
-    sums_over_rows = any(region.crosses_rows(r) and region.keeps_columns(r) for r in reductions)
+    sums_over_rows = any(region.is_partial(r) and region.keeps_columns(r) for r in reductions)
     exponentials = sum(any(i.opcode in ("exponential", "exp2") for i in operations) for operations in summed)
     squares = sum(any(map(_is_square, operations)) for operations in summed)
     is_norm = squares and present & {"rsqrt", "sqrt", "power"}

@@ -14,6 +14,8 @@ from fusion.target.support import Predicate
 
 # Not HLO's: on a gather translated from JAX, says that an index out of range gives NaN.
 FILLS_WITH_NAN = "fills_with_nan"
+# Likewise on a scatter: an index out of range is moved to the nearest end, where HLO drops its update.
+CLAMPS_INDICES = "clamps_indices"
 
 _ATTRIBUTES = {  # indexed operand axes, operand batch axes, index batch axes
     "gather": ("start_index_map", "operand_batching_dims", "start_indices_batching_dims"),
@@ -128,8 +130,7 @@ def _gather(builder: Builder, gather: Instruction, axis: int, indices: Instructi
     axis = next(i for i in range(len(kept) + 1) if math.prod(kept[:i]) == before)
     dims = (*kept[:axis], length, *kept[axis:])
     index = _row_indices(builder, indices, kept)
-    first, last = (builder.splat(index.shape.dtype, str(bound), kept) for bound in (0, length - 1))
-    clamped = builder.add("clamp", index.shape, first, index, last)
+    clamped = _clamped(builder, index, length)
     values = builder.reshape(array, dims)
     if FILLS_WITH_NAN in gather.attributes:
         one, nan = (builder.splat(dtype, literal, kept) for literal in ("1", "nan"))
@@ -148,13 +149,21 @@ def _scatter(builder: Builder, scatter: Instruction, axis: int, indices: Instruc
     kept = dims[:axis] + dims[axis + 1 :]
     updated = builder.add(opcode, array.shape, array, _spread(builder, builder.reshape(updates, kept), dims, axis))
     # An index out of range hits no column, so its update is dropped, as HLO's scatter drops it.
-    hits = _hits(builder, _row_indices(builder, indices, kept), dims, axis)
+    index = _row_indices(builder, indices, kept)
+    hits = _hits(
+        builder, _clamped(builder, index, dims[axis]) if CLAMPS_INDICES in scatter.attributes else index, dims, axis
+    )
     return builder.add("select", array.shape, hits, updated, array)
 
 
 def _row_indices(builder: Builder, indices: Instruction, dims: tuple[int, ...]) -> Instruction:
     index = builder.reshape(indices, dims)
     return index if dtypes.bits(index.shape.dtype) >= 32 else builder.convert(index, "s32")
+
+
+def _clamped(builder: Builder, index: Instruction, length: int) -> Instruction:
+    first, last = (builder.splat(index.shape.dtype, str(bound), index.shape.dims) for bound in (0, length - 1))
+    return builder.add("clamp", index.shape, first, index, last)
 
 
 def _spread(builder: Builder, per_row: Instruction, dims: tuple[int, ...], axis: int) -> Instruction:

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from fusion.hlo.ir import Computation, Instruction
-from fusion.match.axes import COLUMN, ROW, AxisMap, Space, extent
+from fusion.match.axes import COLUMN, ROW, AxisMap, Digit, Space, extent
+from fusion.match.partials import Folded
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -18,9 +19,22 @@ class Region:
     def map_of(self, instruction: Instruction) -> AxisMap:
         return self.maps[instruction.name]
 
-    def crosses_rows(self, instruction: Instruction) -> bool:
-        """Whether it is a reduction over the parallel axes, such as a norm's weight gradient."""
-        return instruction.opcode == "reduce" and extent(self.map_of(instruction), ROW) != self.space.rows
+    def is_partial(self, instruction: Instruction) -> bool:
+        """Whether it is a reduction other than along the row, which a later launch finishes."""
+        return instruction.opcode == "reduce" and not self.space.is_per_row(self.map_of(instruction))
+
+    def folded(self, reduce: Instruction) -> Folded:
+        return Folded.of(self.map_of(reduce.operands[0]), reduce.dimensions)
+
+    def is_column_sum(self, instruction: Instruction) -> bool:
+        """Whether it is a reduction over rows alone."""
+        return self.is_partial(instruction) and not self.folded(instruction).columns
+
+    @property
+    def summed_rows(self) -> Digit:
+        """The digit of the row index that every column sum removes. One program's rows differ only there."""
+        sums = [self.folded(i).rows or (Digit(ROW, 1),) for i in self.body.instructions if self.is_column_sum(i)]
+        return min((rows[0] for rows in sums), key=lambda digit: digit.size, default=Digit(ROW, self.space.rows))
 
     def keeps_columns(self, instruction: Instruction) -> bool:
         return extent(self.map_of(instruction), COLUMN) > 1

@@ -58,13 +58,15 @@ class Roles:
         return self._obstacles[instruction]
 
     def is_available(self, instruction: Instruction) -> bool:
-        is_row_code = instruction.opcode in opcodes.ELEMENTWISE or instruction.opcode == "reduce"
+        is_row_code = instruction.opcode in opcodes.ELEMENTWISE or instruction.opcode in ("reduce", "transpose")
         return is_row_code and instruction not in self.graph.claimed and not self.obstacle(instruction)
 
     def is_recomputed(self, instruction: Instruction) -> bool:
         """Whether each region that needs it computes it for itself, because that beats loading it."""
         if instruction in self.helpers:
             return True
+        if instruction.opcode == "transpose" and self.must_be_stored(instruction, but_for=("dot", "convolution")):
+            return False  # a kernel can write it in place of its operand; a dot reads either order
         wanted = (
             instruction.opcode in opcodes.VIEWS
             or instruction in self._expansion_cost
@@ -85,7 +87,7 @@ class Roles:
             return elementwise_uses(instruction, axis_map)
         return None
 
-    def must_be_stored(self, instruction: Instruction) -> bool:
+    def must_be_stored(self, instruction: Instruction, but_for: Collection[str] = ()) -> bool:
         """Whether something that can only read memory, such as a dot or the caller, uses this value."""
         pending = [instruction]
         while pending:
@@ -94,7 +96,7 @@ class Roles:
                 return True
             for user in self.graph.users[value]:
                 if user.opcode not in opcodes.VIEWS:
-                    if user.opcode not in opcodes.ELEMENTWISE and user.opcode != "reduce":
+                    if user.opcode not in opcodes.ELEMENTWISE and user.opcode not in ("reduce", *but_for):
                         return True
                 elif user.shape.size == value.shape.size:
                     pending.append(user)

@@ -13,6 +13,7 @@ from fusion.target.devices import MAX_THREADS_PER_PROGRAM, Device, architecture
 MOST_TILES = 4
 _SECTOR_BYTES, _LINE_BYTES = 32, 128
 _WORTH_TUNING = 2**20  # elements; below it, a launch takes longer than any tile saves
+_BUSY_ENOUGH = 0.9  # programs per processor, from which a row is not split
 _ROWS_PER_PARTIAL = 64  # keeps the partial column sums near 3% of the traffic
 
 # Elements of a tile and of a thread, best guess first.
@@ -34,7 +35,7 @@ class _Chooser:
     def __init__(self, region: Region, device: Device) -> None:
         self._region, self._space, self._device = region, region.space, device
         self._processors, self._warp_size = architecture(device).processors, architecture(device).warp_size
-        self._all_rows = power_of_two_above(self._space.rows)
+        self._all_rows = power_of_two_above(region.summed_rows.size)
         self._all_columns = power_of_two_above(self._space.columns)
 
     def resident(self) -> Schedule | None:
@@ -63,23 +64,31 @@ class _Chooser:
         pressure = Pressure(plan, resident=False)
         short_rows = min(_RESIDENT_SHAPES[0][0] // self._all_columns, self._all_rows // 2)  # only when forced
         rows = max(self._rows_to_fill(_LINE_BYTES), short_rows)
+        # Narrower tiles can keep the device busy where wide ones would need a split, and its launches.
+        narrower = (max(rows >> shift, self._rows_to_fill(_SECTOR_BYTES), short_rows) for shift in range(3))
+        rows = next(filter(self._fills_device, narrower), rows)
+        interleaves = [self._region.folded(r).columns[0].stride for sweep in plan.sweeps for r in sweep.segment_sums]
+        least_columns = max(interleaves, default=1)
         if plan.has_column_sums:  # each tile of rows writes its own partial sums
             rows = max(rows, min(_ROWS_PER_PARTIAL // 2, self._all_rows))
         tiles = []
         for elements, per_thread in _STREAMED_SHAPES:
             # Several steps, so that a forced schedule on a short row still loops.
-            columns = max(min(elements // rows, self._all_columns // 4), 1)
-            while (tile := self._with_warps(rows, columns, per_thread, pressure)) is None and columns > 1:
+            columns = max(min(elements // rows, self._all_columns // 4), least_columns)
+            while (tile := self._with_warps(rows, columns, per_thread, pressure)) is None and columns > least_columns:
                 columns //= 2
-            tiles.append(tile or Tile(rows, 1, 1))
+            tiles.append(tile or Tile(rows, columns, MAX_THREADS_PER_PROGRAM // self._warp_size // 4))
         groups = ceil_div(self._space.rows, rows)
-        if kind is Kind.STREAMED or (kind is None and groups >= self._processors):
+        if kind is Kind.STREAMED or (kind is None and self._fills_device(rows)):
             return self._schedule(Kind.STREAMED, tiles)
         step = tiles[0].columns
         chunk = ceil_div(self._space.columns, max(ceil_div(2 * self._processors, groups), 2) * step) * step
         if chunk >= self._space.columns:
             return self._schedule(Kind.STREAMED, tiles)
         return self._schedule(Kind.SPLIT, [tile for tile in tiles if chunk % tile.columns == 0], chunk=chunk)
+
+    def _fills_device(self, tile_rows: int) -> bool:
+        return ceil_div(self._space.rows, tile_rows) >= _BUSY_ENOUGH * self._processors
 
     def _schedule(self, kind: Kind, tiles: Iterable[Tile], row_steps: int = 1, chunk: int = 0) -> Schedule:
         rows, columns = self._space

@@ -2,10 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from fusion.hlo import dtypes, opcodes, reducers
 from fusion.hlo.ir import Instruction, post_order
 from fusion.hlo.literals import splat_value
+
+_DEEPEST_TERM, _MOST_TERMS = 6, 3
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -60,6 +63,69 @@ class Exponentials(Weighted):
 
     exponential: Instruction
     scale: float
+
+
+class Term(NamedTuple):
+    """± the product of `values`, then multiplied or divided by each statistic in `scales`."""
+
+    negated: bool
+    values: tuple[Instruction, ...]
+    scales: tuple[tuple[str, Instruction], ...] = ()
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Linear(Fold):
+    """Σ (k·u + l·v …) as k·Σ u + l·Σ v …, where k and l are row statistics."""
+
+    terms: tuple[Term, ...]
+
+    @property
+    def inputs(self) -> tuple[Instruction, ...]:
+        return tuple(value for term in self.terms for value in term.values)
+
+    @property
+    def statistics(self) -> tuple[Instruction, ...]:
+        return tuple(statistic for term in self.terms for _, statistic in term.scales)
+
+
+def linear_form(
+    reduce: Instruction, level: Callable[[Instruction], int], has_columns: Callable[[Instruction], bool]
+) -> Linear | None:
+    """Takes the latest statistics out of a sum, if they only scale its terms. Backward passes have these."""
+    summand = reduce.operands[0]
+
+    def terms_of(value: Instruction, depth: int) -> list[Term] | None:
+        value = _past_views(value)
+        if level(value) < level(summand):
+            return [Term(False, (value,))]
+        if not depth or value.opcode not in ("add", "subtract", "negate", "multiply", "divide"):
+            return None
+        lhs, rhs = value.operands[0], value.operands[-1]
+        if value.opcode == "multiply" and not has_columns(lhs):
+            lhs, rhs = rhs, lhs
+        if not has_columns(lhs) or (left := terms_of(lhs, depth - 1)) is None:
+            return None
+        if value.opcode == "negate":
+            return _negated(left)
+        if not has_columns(rhs):  # splitting x - mean would cancel
+            scales = value.opcode in ("multiply", "divide")
+            return [term._replace(scales=(*term.scales, (value.opcode, rhs))) for term in left] if scales else None
+        if value.opcode == "divide" or (right := terms_of(rhs, depth - 1)) is None:
+            return None
+        if value.opcode != "multiply":
+            return left + (right if value.opcode == "add" else _negated(right))
+        if len(left) > 1 and len(right) > 1:  # and so would expanding a square
+            return None
+        return [Term(a.negated != b.negated, a.values + b.values, a.scales + b.scales) for a in left for b in right]
+
+    if reducers.combiner(reduce) != "add" or reduce.shape.dtype not in dtypes.WIDE_FLOATS or not level(summand):
+        return None
+    terms = terms_of(summand, _DEEPEST_TERM)
+    return Linear(reduce, summand, tuple(terms)) if terms and len(terms) <= _MOST_TERMS else None
+
+
+def _negated(terms: list[Term]) -> list[Term]:
+    return [term._replace(negated=not term.negated) for term in terms]
 
 
 def online_form(

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from fusion.hlo import dtypes, opcodes, reducers
 from fusion.hlo.ir import Instruction
 from fusion.match.axes import ROW
-from fusion.schedule.online import CentredSquares, Exponentials, Fold, Weighted
+from fusion.schedule.online import CentredSquares, Exponentials, Fold, Linear, Weighted
 from fusion.schedule.schedule import Tile
 from fusion.schedule.sweeps import Sweeps
 from fusion.target.devices import MAX_REGISTERS_PER_THREAD, REGISTERS_PER_PROGRAM, Device, architecture
@@ -54,7 +54,7 @@ class Pressure:
         for sweep in self._plan.sweeps:
             loads = [value for value in self._plan.needed_for(sweep.inputs) if value.opcode == "parameter"]
             accumulators = sum(_accumulators(fold) * _width(fold.reduce) for fold in sweep.folds)
-            working = max(map(_width, sweep.inputs), default=1) * (1 + len(sweep.column_sums))
+            working = max(map(_width, sweep.inputs), default=1) * (1 + len(sweep.column_sums + sweep.segment_sums))
             peak = max(peak, self._words(loads) + accumulators + working)
         return peak
 
@@ -77,6 +77,8 @@ def _width(value: Instruction) -> float:
 def _accumulators(fold: Fold) -> int:
     if isinstance(fold, Weighted):
         return (1 if isinstance(fold, Exponentials) else 2) + bool(fold.masks)
+    if isinstance(fold, Linear):
+        return len(fold.terms)
     if isinstance(fold, CentredSquares):
         return 2
     return 0 if reducers.combiner(fold.reduce) in ("maximum", "minimum") else 1

@@ -4,7 +4,9 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
-from fusion.match.axes import Space
+from fusion.hlo.ir import Instruction
+from fusion.match.axes import ROW, Digit, Space, extent
+from fusion.match.region import Region
 
 
 class Kind(StrEnum):
@@ -27,8 +29,22 @@ class Schedule:
     chunk: int = 0  # columns of one program, when split
     wide_offsets: bool = False
 
-    def row_groups(self, space: Space, tile: Tile) -> int:
-        return ceil_div(space.rows, tile.rows * self.row_steps)
+    def row_groups(self, region: Region, tile: Tile) -> int:
+        """The sets of rows that different programs take."""
+        summed = region.summed_rows.size
+        return region.space.rows // summed * ceil_div(summed, tile.rows * self.row_steps)
+
+    def segment(self, digit: Digit) -> int:
+        """How much of a digit of the column index every tile can fold."""
+        return min(digit.size & -digit.size, min(tile.columns for tile in self.tiles) // digit.stride)
+
+    def partials(self, region: Region, reduce: Instruction) -> int:
+        """How many partial results the kernel leaves for each element of a reduction."""
+        rows, columns = region.folded(reduce)
+        count = extent([rows], ROW)
+        if not columns:
+            return self.row_groups(region, self.tiles[0]) * count // region.space.rows
+        return count * columns[0].size // self.segment(columns[0]) if region.keeps_columns(reduce) else count
 
     def splits(self, space: Space) -> int:
         return ceil_div(space.columns, self.chunk) if self.kind is Kind.SPLIT else 1

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 
-from fusion.hlo import dtypes
 from fusion.hlo.ir import Instruction
 from fusion.match.region import Region
 from fusion.schedule.schedule import Kind, Schedule
@@ -30,6 +29,5 @@ def fused_bytes(region: Region, schedule: Schedule) -> int:
             if value.opcode == "parameter" and region.space.is_full(region.map_of(value)):
                 total += value.shape.bytes if value in read and schedule.kind is not Kind.RESIDENT else 0
                 read.add(value)
-        partials = schedule.row_groups(region.space, schedule.tiles[0]) * region.space.columns
-        total += sum(2 * partials * dtypes.bits(reduce.shape.dtype) // 8 for reduce in sweep.column_sums)
-    return total
+    partial = filter(region.is_partial, region.body.instructions)
+    return total + sum(2 * schedule.partials(region, reduce) * reduce.shape.bytes for reduce in partial)

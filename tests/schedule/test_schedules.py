@@ -65,9 +65,52 @@ def test_reads_of_the_input(name, kind):
     exact = jax.tree.leaves(jax.jit(function)(X.astype(np.float32), *others))
     for got, want in zip(run.results, exact, strict=True):
         np.testing.assert_allclose(got.astype(np.float32), want, rtol=0.03, atol=0.01 * np.abs(want).max())
-    if not any(map(fused.region.crosses_rows, fused.region.body.instructions)):
+    if not any(map(fused.region.is_partial, fused.region.body.instructions)):
         once = sum(value.shape.bytes for value in (*fused.region.body.parameters, *fused.region.body.results))
         assert fused_bytes(fused.region, fused.schedule) == once + (reads - 1) * X.nbytes
+
+
+def norm(axes, grouped=lambda dims: dims):
+    def normalize(x, scale):
+        centred = (y := x.reshape(grouped(x.shape))) - y.mean(axes, keepdims=True)
+        return (centred * jax.lax.rsqrt(y.var(axes, keepdims=True) + 1e-5)).reshape(x.shape) * scale
+
+    return normalize
+
+
+# The norm, the shape of its input, and that of its weight.
+NORMS = {
+    "layer": (norm(-1), (3, 13, 37), (37,)),
+    "per head": (norm(-1), (19, 3, 20), (3, 20)),
+    "adaptive": (norm(-1), (3, 21, 20), (3, 1, 20)),
+    "batch": (norm((0, 1, 2)), (3, 4, 5, 6), (6,)),
+    "instance": (norm((1, 2)), (3, 4, 5, 6), (6,)),
+    "group, channels last": (norm((1, 3), lambda dims: (*dims[:2], 3, 4)), (3, 40, 12), (12,)),
+    "group, channels first": (norm(2, lambda dims: (dims[0], 2, -1)), (3, 6, 24), (6, 1)),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("name", NORMS)
+def test_weight_gradients_come_from_the_same_read(name, kind):
+    normalize, dims, weight_dims = NORMS[name]
+    function = partial(workloads.gradients, normalize)
+    arguments = [
+        np.random.default_rng(i).normal(size=d).astype(np.float32) for i, d in enumerate((dims, dims, weight_dims))
+    ]
+    run = run_fused(lowered(function, *arguments), arguments, kind)
+    assert (len(run.plan.fusions), run.plan.missed) == (1, [])
+    reads = sorted(count // arguments[0].size for buffer, count in run.loads.items() if buffer.shape.dims == dims)
+    assert reads == ([1, 1] if kind is Kind.RESIDENT else [2, 3])
+    for got, want in zip(run.results, function(*arguments), strict=True):
+        np.testing.assert_allclose(got, want, rtol=1e-4, atol=2e-5)
+
+
+def test_a_transposed_result_is_written_by_the_kernel():
+    x = RANDOM.normal(size=(3, 5, 7)).astype(np.float32)
+    run = run_fused(lowered(lambda x: jax.nn.softmax(x).transpose(1, 0, 2), x), [x])
+    assert run.plan.fusions[0].region.body.root.opcode == "transpose"
+    np.testing.assert_allclose(run.results[0], jax.nn.softmax(x).transpose(1, 0, 2), rtol=1e-6)
 
 
 def only_fusion(function, *shapes, dtype=jnp.float32, device="sm_90"):
