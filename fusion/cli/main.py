@@ -28,7 +28,10 @@ def run() -> None:
     notices.setFormatter(logging.Formatter("fusion: %(message)s"))
     logging.getLogger("fusion").addHandler(notices)
     logging.getLogger("fusion").propagate = False
-    app.run(main, flags_parser=parse_arguments)
+    try:
+        app.run(main, flags_parser=parse_arguments)
+    finally:
+        gc.freeze()  # spares the collections at exit
 
 
 def parse_arguments(argv: list[str]) -> argparse.Namespace:

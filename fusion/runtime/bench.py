@@ -9,8 +9,6 @@ import jax
 import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
-from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import func
 
 from fusion.emit.emitter import emit_kernel
 from fusion.emit.kernel import Buffer, Kernel
@@ -77,15 +75,8 @@ def measure(fusion: Fusion, device: Device, timed: bool) -> tuple[Measurement, M
 
 def as_jax_function(body: Computation) -> Callable[..., list[jax.Array]]:
     """The instructions as something that `jax.jit` can compile. Like a kernel, it takes arrays as they are stored."""
-    stablehlo = jaxlib_internals.text_to_stablehlo(portable_text(Module.of(body)))
+    lower = jaxlib_internals.lowering_to_hlo(portable_text(Module.of(body)))
     operands, results = [p.shape for p in body.parameters], [r.shape for r in body.results]
-
-    def lower(context: Any, *values: Any) -> Any:
-        module = context.module_context.module
-        inserted = ir.Module.parse(stablehlo)
-        result_types = ir.SymbolTable(inserted.operation)["main"].type.results
-        name = mlir.merge_mlir_modules(module, "region", inserted, dst_symtab=context.module_context.symbol_table)
-        return func.CallOp(result_types, name, list(values)).results
 
     bind = _primitive(lower, [(result.dims, result.dtype) for result in results])
 

@@ -33,16 +33,31 @@ def stablehlo_to_text(stablehlo: bytes) -> str:
     return proto_to_text(_jax.mlir.mlir_module_to_xla_computation(stablehlo).as_serialized_hlo_module_proto())
 
 
-def text_to_stablehlo(text: str) -> str:
+def _text_to_stablehlo(text: str) -> str:
     stablehlo: str = _jax.mlir.xla_computation_to_mlir_module(_hlo.XlaComputation(text_to_proto(text)))
     return stablehlo
+
+
+def lowering_to_hlo(text: str) -> Callable[..., Any]:
+    """A lowering rule for a JAX primitive, which calls the entry of HLO text."""
+    from jax.interpreters import mlir
+    from jaxlib.mlir import ir
+    from jaxlib.mlir.dialects import func
+
+    def lower(context: Any, *values: Any) -> Any:
+        outer, inserted = context.module_context, ir.Module.parse(_text_to_stablehlo(text))
+        result_types = ir.SymbolTable(inserted.operation)["main"].type.results
+        name = mlir.merge_mlir_modules(outer.module, "region", inserted, dst_symtab=outer.symbol_table)
+        return func.CallOp(result_types, name, list(values)).results
+
+    return lower
 
 
 def compile_hlo_for_cpu(text: str) -> Callable[[Sequence["Array"]], list["Array"]]:
     """XLA:CPU's executable for HLO text, computing what the text says and nothing faster."""
     import jax
 
-    stablehlo = text_to_stablehlo(text)
+    stablehlo = _text_to_stablehlo(text)
     device = jax.local_devices(backend="cpu")[0]
     options: Any = xla_client.CompileOptions()
     # The algebraic simplifier changes values too: it makes `mask * NaN` zero.
