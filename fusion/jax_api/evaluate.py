@@ -17,6 +17,7 @@ Fold = Callable[[Instruction, jax.Array], jax.Array]
 
 _LAX_NAMES = {opcode: name for name, opcode in ELEMENTWISE.items()} | {
     "add": "add",
+    "fma": "fma",
     **{opcode: f"bitwise_{opcode}" for opcode in ("and", "not", "or", "xor")},
 }
 _LAX_REDUCTIONS = {combiner: name for name, combiner in REDUCTIONS.items()}

@@ -53,7 +53,7 @@ def run_on_explicit_mesh(
     candidates = [(value.shape.size, _MeshAxes(region, factors, value, aval.sharding)) for value, aval in typed]
     _, division = max(candidates, key=lambda entry: (entry[0], math.prod(entry[1].counts.values())))
     operand_specs = tuple(division.spec(factors.of_value(value)) for value in parameters)
-    per_shard = jax.shard_map(
+    per_shard: Any = jax.shard_map(
         lambda *arrays: Shard(region, factors, division).run(arrays, run_kernel),
         mesh=mesh,
         axis_names=set(mesh.explicit_axes),

@@ -30,7 +30,7 @@ class Factors:
 
     def of_dimension(self, digits: Digits) -> Digits:
         """The digits, cut so that each is either a factor or has no part in one."""
-        pieces = []
+        pieces: list[Digit] = []
         for digit in digits:
             first, last = digit.stride, digit.stride * digit.size
             cuts = [first, *(edge for edge in self._edges[digit.axis] if first < edge < last), last]

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax.extend.core as jex
 
+from fusion.jax_api.composites import spelled_out
 from fusion.runtime import jax_internals
 
 Atom = jex.Var | jex.Literal
@@ -59,7 +60,7 @@ def _inlinable_callee(equation: jex.JaxprEqn, options: object) -> tuple[jex.Jaxp
         name == "remat2" and not params["differentiated"]
     ):
         callee = params["jaxpr"]
-    else:
+    elif (callee := spelled_out(equation)) is None:
         return None
     body = getattr(callee, "jaxpr", callee)
     if jax_internals.is_placed(equation) or _has_references(body):

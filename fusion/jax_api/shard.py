@@ -23,6 +23,8 @@ from fusion.schedule.schedule import ceil_div
 
 RunKernel = Callable[[Region, Sequence[jax.Array]], list[jax.Array]]
 
+_ALL_REDUCES: dict[str, Callable[..., jax.Array]] = {"add": lax.psum, "maximum": lax.pmax, "minimum": lax.pmin}
+
 
 class Division(Protocol):
     """How devices divide the factors."""
@@ -68,17 +70,20 @@ class Shard:
 
     def _suits_a_kernel(self) -> bool:
         """Whether nothing in the region waits for another device."""
-        users, root = self._local.body.users(), self._local.body.root
+        local, users = self._local, self._local.body.users()
 
         def is_final(value: Instruction) -> bool:
             return all(u.opcode == "tuple" or (u.implied_rounding and is_final(u)) for u in users[value])
 
-        partial = [i for i in self._local.body.instructions if self._reduced.get(i.name)]
-        return all(factor.axis == ROW for factor in self._sizes) and all(
-            # With one row to a device, a sum over rows would look like any other value.
-            self._local.space.rows > 1 and (i is root or is_final(i)) and not self._padded(self._reduced[i.name])
-            for i in partial
-        )
+        def suits(reduce: Instruction) -> bool:
+            across = self._reduced[reduce.name]
+            if across and (self._padded(across) or not is_final(reduce)):
+                return False
+            # A shard may be left with one row of those that it sums, and so with nothing to fold.
+            return not local.is_partial(reduce) or local.folded(reduce).has_partials(local.space, local.summed_rows)
+
+        reductions = (instruction for instruction in local.body.instructions if instruction.opcode == "reduce")
+        return all(factor.axis == ROW for factor in self._sizes) and all(map(suits, reductions))
 
     def _run_kernel(self, inputs: Sequence[jax.Array], run_kernel: RunKernel) -> list[jax.Array]:
         """A sum over the rows of all devices leaves the kernel unrounded, and is rounded once it is whole."""
@@ -107,10 +112,11 @@ class Shard:
         if not (factors := self._reduced.get(value.name)):
             return partial
         combiner, peers = combiner_of(value), self._division.peers(factors)
-        if combiner in ("and", "or") and value.shape.dtype == "pred":
-            return jnp.not_equal((lax.pmin if combiner == "and" else lax.pmax)(partial.astype(np.int32), **peers), 0)
-        if collective := {"add": lax.psum, "maximum": lax.pmax, "minimum": lax.pmin}.get(combiner):
-            return jnp.asarray(collective(partial, **peers))
+        if collective := _ALL_REDUCES.get(combiner):
+            return collective(partial, **peers)
+        if value.shape.dtype == "pred":
+            count = _ALL_REDUCES["add"]((~partial if combiner == "and" else partial).astype(np.int32), **peers)
+            return {"and": count == 0, "or": count > 0, "xor": count % 2 == 1}[combiner]
         return reduce_with(combiner, lax.all_gather(partial, **peers), [0])  # JAX has no all-reduce for these
 
     def _local_region(self) -> Region:

@@ -61,7 +61,7 @@ class Substitution:
         return fused
 
     def _with_kernels(self, jaxpr: jex.Jaxpr, equations: list[jex.JaxprEqn]) -> list[jex.JaxprEqn]:
-        translation = Translation(jaxpr)
+        translation = Translation(jaxpr, partitioned=(self._devices or 1) > 1)
         computation, survivors = simplify_computation(translation.computation)
         atoms: defaultdict[str, list[Atom]] = defaultdict(list)  # all that have an instruction's value
         for atom, instruction in translation.atoms:

@@ -14,7 +14,7 @@ from fusion.hlo.ir import Computation, Instruction, integer_list
 from fusion.hlo.literals import format_scalar
 from fusion.hlo.shape import Shape
 from fusion.jax_api.flatten import Atom
-from fusion.match.picks import FILLS_WITH_NAN
+from fusion.match.picks import CLAMPS_INDICES, FILLS_WITH_NAN
 from fusion.runtime import jax_internals
 from fusion.runtime.arrays import numpy_dtype
 
@@ -32,6 +32,7 @@ ELEMENTWISE = {name: name for name in _SAME_NAME.split()} | {
     "div": "divide",
     "exp": "exponential",
     "expm1": "exponential-minus-one",
+    "fmuladd": "fma",
     "is_finite": "is-finite",
     "log1p": "log-plus-one",
     "max": "maximum",
@@ -53,7 +54,7 @@ REDUCTIONS = {
     f"reduce_{name}": combiner
     for name, combiner in zip(("sum", "prod", "max", "min", "and", "or", "xor"), reducers.COMBINERS, strict=True)
 }
-_RESHAPES = ("reshape", "squeeze", "expand_dims", "stop_gradient", "name", "pvary")
+_RESHAPES = ("reshape", "squeeze", "expand_dims", "stop_gradient", "name", "pvary", "copy")
 # Never fused, but the matcher weighs and explains them as it does their counterparts in HLO.
 _OPAQUE_OPCODES = {
     **{name: name for name in ("gather", "pad", "slice", "sort", "while")},
@@ -71,7 +72,9 @@ _OPAQUE_OPCODES = {
 
 
 class Translation:
-    def __init__(self, jaxpr: jex.Jaxpr) -> None:
+    def __init__(self, jaxpr: jex.Jaxpr, partitioned: bool) -> None:
+        # Sharded products may be partial sums. XLA adds those before one all-reduce, where a kernel needs one each.
+        self._partitioned, self._products = partitioned, set[Instruction]()
         self._builder = Builder()
         self._instructions: dict[jex.Var, Instruction] = {}
         self.atoms: list[tuple[Atom, Instruction]] = []  # every value of the jaxpr
@@ -81,7 +84,7 @@ class Translation:
         for equation in jaxpr.eqns:
             first = len(self._builder.instructions)
             operands = [self._read(atom) for atom in equation.invars]
-            instruction = self._plain(equation, operands) or self._opaque(equation, operands)
+            instruction = self._instruction(equation, operands)
             if equation.effects:  # so that no kernel needs them in another order
                 instruction.control_predecessors, last_effect = last_effect, (instruction,)
             for index, variable in enumerate(equation.outvars):
@@ -109,6 +112,15 @@ class Translation:
             constant.literal = format_scalar(np.asarray(atom.val, numpy_dtype(constant.shape.dtype)).item())
         self.atoms.append((atom, constant))
         return constant
+
+    def _instruction(self, equation: jex.JaxprEqn, operands: list[Instruction]) -> Instruction:
+        name, of_products = equation.primitive.name, bool(operands) and self._products.issuperset(operands)
+        adds_products = of_products and name in ("add", "add_any")
+        instruction = (not adds_products and self._plain(equation, operands)) or self._opaque(equation, operands)
+        is_view = of_products and instruction.opcode in ("reshape", "transpose")
+        if self._partitioned and (name == "dot_general" or adds_products or is_view):
+            self._products.add(instruction)
+        return instruction
 
     def _plain(self, equation: jex.JaxprEqn, operands: list[Instruction]) -> Instruction | None:
         if len(equation.outvars) != 1 or equation.effects or jax_internals.is_placed(equation):
@@ -219,8 +231,11 @@ def _gather_attributes(params: dict[str, Any], indices: Shape) -> dict[str, str]
 
 
 def _scatter_attributes(params: dict[str, Any], indices: Shape) -> dict[str, str] | None:
-    if params["mode"] not in (lax.GatherScatterMode.FILL_OR_DROP, lax.GatherScatterMode.PROMISE_IN_BOUNDS):
+    mode, modes = params["mode"], lax.GatherScatterMode
+    if mode not in (modes.FILL_OR_DROP, modes.PROMISE_IN_BOUNDS, modes.CLIP):
         return None
     attributes = {field: integer_list(axes) for field, axes in params["dimension_numbers"]._asdict().items()}
     attributes["input_batching_dims"] = attributes.pop("operand_batching_dims")
+    if mode == modes.CLIP:
+        attributes[CLAMPS_INDICES] = "true"
     return attributes | {"index_vector_dim": str(indices.rank - 1)}

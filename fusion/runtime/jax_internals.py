@@ -1,20 +1,24 @@
 """Every use of a private JAX name."""
 
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
 import jax.extend.core as jex
 import numpy as np
-from jax._src import core, effects, sharding_impls, source_info_util
+from jax._src import checkify, config, core, effects, sharding_impls, source_info_util
 from jax._src.interpreters import ad, partial_eval
-from jax._src.lib import gpu_triton, xla_client
-from jax._src.lib.mlir import ir
 from jax._src.named_sharding import UnspecifiedValue
+from jax._src.state import discharge
+from jax._src.state.types import AbstractRef
+from jaxlib import gpu_triton, xla_client
+from jaxlib.mlir import ir
 from numpy.typing import NDArray
 
-_private: Any = core  # for names that only some releases have
+# For names that only some releases have.
+_private: Any = core
+_discharge: Any = discharge
 
 
 def call_primitive(name: str) -> jex.Primitive:
@@ -24,6 +28,14 @@ def call_primitive(name: str) -> jex.Primitive:
 
         register: Any = getattr(eval_jaxpr, "register_call_primitive_rules")  # noqa: B009
         register(primitive := jex.Primitive(name))
+        plain_call = next(rule for known, rule in checkify.error_checks.items() if known.name == "eval_jaxpr")
+
+        def checked(*args: Any, call_jaxpr: Any, **params: Any) -> Any:
+            inlined = partial(plain_call, *args, call_jaxpr=call_jaxpr)
+            traced, shapes = jax.make_jaxpr(inlined, return_shape=True)()
+            return jax.tree.unflatten(jax.tree.structure(shapes), bind_call(primitive, traced, **params))
+
+        checkify.error_checks[primitive] = checked
         return primitive
     # Before 0.11, a call is a subclass with most of its rules built into the traces.
     old: Any = _private.ClosedCallPrimitive(name)
@@ -38,7 +50,14 @@ def call_primitive(name: str) -> jex.Primitive:
         jaxpr = rules.convert_constvars_jaxpr(call_jaxpr.jaxpr)
         ad.call_transpose_fancy(old, cotangents, *call_jaxpr.consts, *args, call_jaxpr=jaxpr, **params)
 
+    def without_references(input_avals: Any, _: Any, *args: Any, call_jaxpr: Any, **params: Any) -> Any:
+        pure = _discharge._cached_closed_jaxpr_discharge(call_jaxpr)[0]
+        results = old.bind(*args, **old.get_bind_params({"call_jaxpr": pure, **params}))
+        final = iter(results[(count := len(call_jaxpr.out_avals)) :])
+        return [next(final) if isinstance(aval, AbstractRef) else None for aval in input_avals], results[:count]
+
     ad.fancy_transposes[old] = transpose
+    discharge.register_discharge_rule(old)(without_references)
     return old  # type: ignore[no-any-return]
 
 
@@ -47,6 +66,17 @@ def bind_call(primitive: jex.Primitive, traced: jex.ClosedJaxpr, **params: Any) 
     jaxpr = jex.ClosedJaxpr(partial_eval.convert_constvars_jaxpr(traced.jaxpr), ())
     results: list[Any] = primitive.bind(*traced.consts, **primitive.get_bind_params({"call_jaxpr": jaxpr, **params}))
     return results
+
+
+def traced_like(equation: jex.JaxprEqn, function: Callable[..., Any]) -> jex.ClosedJaxpr:
+    """The jaxpr of a function of an equation's operands, traced under the mesh and the checks that the equation was."""
+    avals: list[Any] = [atom.aval for atom in equation.invars]
+    mesh = max((aval.sharding.mesh for aval in avals), key=lambda each: len(each.axis_names))
+    manual = [(axis, mesh.shape[axis]) for axis in mesh.manual_axes]
+    varies = any(aval.mat.varying for aval in avals)
+    with equation.ctx.manager, core.extend_axis_env_nd(manual), config._check_vma(varies):
+        traced: jex.ClosedJaxpr = jax.make_jaxpr(function)(*avals)
+    return traced
 
 
 def without_dead_code(jaxpr: jex.Jaxpr) -> jex.Jaxpr:

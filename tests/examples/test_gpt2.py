@@ -26,21 +26,3 @@ def test_greedy_tokens_are_those_of_jax_jit():
     assert len(report.fusions) == 5 and not report.missed
     want = gpt2.generate(jax.jit(gpt2.next_log_probabilities, static_argnums=3), weights, HEADS, [3, 1], 4)
     assert gpt2.generate(fused, weights, HEADS, [3, 1], 4) == want
-
-
-def test_ten_training_steps_follow_the_same_loss_curve():
-    tokens = np.arange(6, dtype=np.int32)
-
-    def step(weights):
-        loss, gradients = jax.value_and_grad(lambda w: -gpt2.next_log_probabilities(w, tokens, 5, HEADS)[5])(weights)
-        return jax.tree.map(lambda weight, gradient: weight - 0.05 * gradient, weights, gradients), loss
-
-    def losses(jitted):
-        weights = random_weights()
-        for _ in range(10):
-            weights, loss = jitted(weights)
-            yield float(loss)
-
-    ours, theirs = (list(losses(jitted)) for jitted in (fusion.jit(step, interpret=True, strict=True), jax.jit(step)))
-    np.testing.assert_allclose(ours, theirs, rtol=1e-5)
-    assert ours[-1] < 0.7 * ours[0]

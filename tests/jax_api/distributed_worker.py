@@ -14,6 +14,7 @@ PROGRAMS = [(AxisType.Explicit, "weight gradient"), (AxisType.Explicit, "reduced
 
 def main(port, rank):
     jax.config.update("jax_num_cpu_devices", 2)
+    jax.config.update("jax_disable_most_optimizations", True)
     address = f"127.0.0.1:{port}"
     jax.distributed.initialize(address, 2, int(rank), coordinator_bind_address=address)
     for kind, name in PROGRAMS:

@@ -43,6 +43,11 @@ def group_norm(x):
     return jax.nn.standardize(x.reshape(len(x), 4, -1)).reshape(x.shape)
 
 
+def modulation_gradient(cotangent, x, scale):
+    """Each sample has a scale of its own, so its gradient sums over some of the rows."""
+    return jax.vjp(lambda x, scale: rms_norm(x, 1 + scale[:, None]), x, scale)[1](cotangent)
+
+
 def every_combiner(x):
     positive = (x > 2).any(-1, keepdims=True) ^ (x > -2).all(-1, keepdims=True)
     return jnp.where(positive, x - x.min(-1, keepdims=True), x * (1 + x / 9).prod(-1, keepdims=True))
@@ -58,6 +63,9 @@ CASES = {
     "weight gradient": Case(rms_norm_backward, (G, X, SCALE), (P("a"), P("a"), P()), 4, SUMS),
     "weight gradient, one row each": Case(
         rms_norm_backward, (G[:4], X[:4], SCALE), (P(BOTH), P(BOTH), P()), None, SUMS
+    ),
+    "a gradient for each sample": Case(
+        modulation_gradient, (normal(2, 8, 32, seed=1), CUBE, G[:2]), (P("a", "b"), P("a", "b"), P("a")), 4, SUMS
     ),
     "reduced axis": Case(causal_softmax, (normal(32, 32),), (P(None, ("b", "a")),), None, SUMS),
     "both axes": Case(rms_norm_backward, (G, X, SCALE), (P("a", "b"), P("a", "b"), P("b")), None, SUMS),

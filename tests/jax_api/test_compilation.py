@@ -7,10 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import jax.numpy as jnp
 import pytest
+from jax import lax
 from jax.sharding import AxisType
 
 import fusion
-from fusion.jax_api import canonical, kernel_call
+from fusion.jax_api import canonical, evaluate, kernel_call, translate
 from fusion.runtime import jax_internals
 from fusion.runtime.absent_gpu import absent_h100s, compile_for_h100
 from hlo_fixtures.programs import PROGRAMS
@@ -114,6 +115,29 @@ def test_xla_can_stand_in_for_the_fixtures_kernels(name, failing_launch):
     ]
     with pytest.warns(RuntimeWarning, match="out of registers"):
         assert_same(fusion.jit(function, interpret=True)(*arguments), jax.jit(function)(*arguments))
+
+
+def every_elementwise_operation(x):
+    y = x / (2 * abs(x).max(-1, keepdims=True))
+    n = (8 * y).astype(jnp.int32)
+    floats = [jnp.tanh(y), lax.erf(y), jnp.sin(y), jnp.cos(y), jnp.expm1(y), jnp.log1p(y), jax.nn.sigmoid(y), y**3]
+    floats += [jnp.round(9 * y), lax.round(9 * y), jnp.floor(9 * y), jnp.ceil(9 * y), lax.clamp(-0.1, y, 0.2)]
+    floats += [lax.reduce_precision(y, 8, 7), jnp.arctan2(y, 1 + y), jnp.sqrt(1 + y), jnp.sign(y), jnp.isfinite(y)]
+    integers = [~n, n & 5, n | 2, n ^ 3, n << 1, n >> 1, lax.rem(n, 3), lax.bitcast_convert_type(y, jnp.int32) >> 31]
+    return floats, integers
+
+
+def test_xla_can_stand_in_for_every_kind_of_operation(failing_launch):
+    fused = fusion.jit(every_elementwise_operation, interpret=True)
+    assert len(fused.explain(X).fusions[0].instructions) > 30
+    with pytest.warns(RuntimeWarning, match="out of registers"):
+        assert_same(fused(X), jax.jit(every_elementwise_operation)(X))
+
+
+def test_every_translated_opcode_has_an_xla_operation():
+    known_to_jax = {opcode for name, opcode in translate.ELEMENTWISE.items() if hasattr(lax, f"{name}_p")}
+    missing = {opcode for opcode in known_to_jax if not hasattr(lax, evaluate._LAX_NAMES[opcode])}
+    assert len(known_to_jax) > 40 and not missing
 
 
 @pytest.mark.offline_gpu

@@ -56,6 +56,28 @@ def test_custom_derivative_rules_are_kept(function, launches):
     assert launches
 
 
+def capped_loss(logits, labels):
+    capped = jnp.array(30 * jnp.tanh(logits / 30), copy=True)
+    return (jax.nn.logsumexp(capped, -1) - jax.vmap(lambda row, label: row[label])(capped, labels)).sum()
+
+
+def test_a_gradient_through_tanh_a_copy_and_indexed_labels_is_one_kernel():
+    step, labels = jax.value_and_grad(capped_loss), jnp.array([0, 15, -1, 99])
+    assert_same(interpreted(step)(X, labels), jax.jit(step)(X, labels))
+    left = operations(interpreted(step).lower(X, labels))
+    assert left["stablehlo.custom_call"] == 1
+    assert not any(left[f"stablehlo.{name}"] for name in ("tanh", "multiply", "scatter", "gather"))
+
+
+@pytest.mark.skipif(not hasattr(lax, "polynomial"), reason="this JAX has no lax.polynomial")
+def test_a_polynomial_inside_a_diamond(launches):
+    def function(x):
+        return x / lax.polynomial(x, [2.0, 0.5, 1.0]).sum(-1, keepdims=True)
+
+    assert_same(interpreted(function)(X), jax.jit(function)(X))
+    assert not operations(interpreted(function).lower(X))["stablehlo.multiply"] and launches
+
+
 def test_rematerialisation_is_kept(launches):
     step = jax.value_and_grad(lambda x: jnp.sin(jax.checkpoint(lambda y: jax.nn.softmax(y @ W) @ W)(x)).sum())
     ours, theirs = operations(interpreted(step).lower(X)), operations(jax.jit(step).lower(X))

@@ -62,3 +62,21 @@ def test_a_data_parallel_gradient_overwrites_each_shard_of_logits(route):
     (call,) = triton_calls(compiled)
     assert largest_operand(call) == 16 * 512 and "output_to_operand_aliasing" in call.attributes
     assert not collectives(compiled)
+
+
+def test_partial_products_are_added_before_they_are_reduced_across_devices():
+    mesh = mesh_of(absent_h100s(4), AxisType.Auto)
+    x = jax.ShapeDtypeStruct((64, 128), np.float32, sharding=NamedSharding(mesh, P(None, BOTH)))
+    w = jax.ShapeDtypeStruct((128, 32), np.float32, sharding=NamedSharding(mesh, P(BOTH)))
+
+    def function(x, y, v, w):
+        return jax.nn.softmax(x @ v + y @ w)
+
+    def reduced_bytes(compiled):
+        instructions = (i for each in fusion.parse(compiled.as_text()).computations for i in each.instructions)
+        sums = (i for i in instructions if i.opcode in ("all-reduce", "all-reduce-start"))
+        return sum(operand.shape.bytes for i in sums for operand in i.operands)
+
+    ours = compiled_for(function, (x, x, w, w))
+    assert triton_calls(ours)
+    assert reduced_bytes(ours) == reduced_bytes(jax.jit(function).lower(x, x, w, w).compile()) == 64 * 32 * 4

@@ -139,6 +139,13 @@ def test_a_shard_map_of_the_user(kind, inside, devices, launches):
     assert len(launches) == 4
 
 
+def test_the_derivative_of_tanh_inside_a_shard_map(devices, launches):
+    mesh, gradient = mesh_of(devices, AxisType.Auto), jax.grad(lambda x: jax.nn.logsumexp(jnp.tanh(x), -1).sum())
+    per_shard = jax.shard_map(gradient, mesh=mesh, in_specs=P(BOTH), out_specs=P(BOTH))
+    assert_same(interpreted(per_shard)(X), jax.jit(gradient)(X))
+    assert len(launches) == 4
+
+
 def test_a_shard_map_over_part_of_an_explicit_mesh(devices, launches):
     mesh = mesh_of(devices, AxisType.Explicit)
     with jax.set_mesh(mesh):

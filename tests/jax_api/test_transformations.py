@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import pytest
+from jax.experimental import checkify
 
 from tests.jax_api.support import assert_same, interpreted, normal, rms_norm
 
@@ -46,3 +47,13 @@ def test_one_fused_function_inside_another(launches):
     inner = interpreted(lambda x: x.max(-1, keepdims=True))
     assert_same(interpreted(lambda x: x - inner(x))(X), jax.jit(lambda x: x - x.max(-1, keepdims=True))(X))
     assert len(launches) == 1
+
+
+def test_checkify(launches):
+    def function(x):
+        checkify.check(x[0, 0] > 100, "too small")
+        return jax.nn.softmax(x)
+
+    (error, got), (expected, want) = (checkify.checkify(jit(function))(X) for jit in (interpreted, jax.jit))
+    assert_same(got, want)
+    assert error.get() == expected.get() and "too small" in error.get() and launches
