@@ -16,7 +16,7 @@ test: $(VENV)/.has-test
 	$(BIN)/python -m pytest -n $(WORKERS) $(PYTEST_FLAGS)
 
 goldens: $(VENV)/.has-test
-	$(BIN)/python -m pytest tests/test_goldens.py --update-goldens
+	$(BIN)/python -m pytest tests/test_goldens.py tests/test_support_page.py --update-goldens
 
 lint: $(VENV)/.has-test $(VENV)/.has-lint
 	$(BIN)/ruff check .
