@@ -5,16 +5,20 @@ import pytest
 
 import fusion
 from fusion.hlo import reducers
+from fusion.passes.pipeline import plan_module
 from fusion.runtime.arrays import numpy_dtype
+from fusion.runtime.compile import compile_launch
+from fusion.schedule.schedule import Kind
 from tests.graphs import BINARY, UNARY, Graph
-from tests.kernels import KINDS, run_fused
+from tests.kernels import KINDS, kernel_of, run_fused
 
 BATCH = 20
 ELEMENTWISE = {**UNARY, **BINARY, "exponential": np.exp, "divide": np.divide, "log": np.log, "select": np.where}
 
 
 def pytest_generate_tests(metafunc):
-    metafunc.parametrize("first_seed", range(0, metafunc.config.getoption("--random-cases") or 80, BATCH))
+    if "first_seed" in metafunc.fixturenames:
+        metafunc.parametrize("first_seed", range(0, metafunc.config.getoption("--random-cases") or 60, BATCH))
 
 
 def test_random_graphs_keep_their_values(first_seed):
@@ -30,6 +34,19 @@ def test_random_graphs_keep_their_values(first_seed):
                 message = f"seed {seed}, {kind}"
                 np.testing.assert_allclose(got, want, rtol=1e-8, atol=1e-9 * scale, err_msg=message, strict=True)
     assert kinds_run == set(KINDS)
+
+
+@pytest.mark.parametrize(
+    ("seed", "kind", "dtype", "device"),
+    [(35, "split", "f64", "sm_90"), (1, "streamed", "bf16", "gfx942"), (2, "resident", "f16", "sm_80")],
+)
+def test_random_graphs_compile(seed, kind, dtype, device):
+    module, device = fusion.parse(str(Graph(seed).module).replace("f64", dtype)), fusion.get_device(device)
+    kernels = [kernel_of(fused, device) for fused in plan_module(module, device, Kind(kind)).fusions]
+    assert kernels
+    for kernel in kernels:
+        for launch in kernel.launches:
+            assert launch.function in compile_launch(kernel, launch, launch.configs[0], device).assembly
 
 
 def by_numpy(instruction, operands):

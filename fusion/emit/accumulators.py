@@ -170,8 +170,9 @@ class _Welford(Accumulator):
         return dict.fromkeys(("count", "mean", "squares"), "0.0")
 
     def start(self) -> None:
-        self._count = self._define("count", constant(0.0, self._dtype, "(1, COLUMNS)"))
-        self._steps = self._define("steps", constant(0.0, self._dtype))
+        self._count = self._steps = self._define("steps", constant(0.0, self._dtype))
+        if self._context.real_lanes:
+            self._count = self._define("count", constant(0.0, self._dtype, "(1, COLUMNS)"))
         self._mean, self._squares = self._zeros("mean"), self._zeros("squares")
 
     def update(self) -> None:
@@ -180,9 +181,8 @@ class _Welford(Accumulator):
         delta = self._define("delta", f"{value} - {mean}")
         self._code.line(f"{self._steps} += 1.0")
         # Padding comes last, so a real lane has seen every step, and one reciprocal serves the tile.
-        self._code.line(
-            f"{self._count} = {masked(self._steps, lanes, self._count) if lanes else f'{self._count} + 1.0'}"
-        )
+        if lanes:
+            self._code.line(f"{self._count} = {masked(self._steps, lanes, self._count)}")
         self._code.line(f"{mean} += {delta} * (1.0 / {self._steps})")
         self._code.line(f"{self._squares} += {delta} * ({value} - {mean})")
 

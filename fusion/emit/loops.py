@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from functools import partial
+from typing import TypeVar
 
 from fusion.emit.accumulators import TILE, Accumulator, Context, accumulator_for, combiner_of, neutral
 from fusion.emit.function import Function, Setting
@@ -15,6 +16,16 @@ from fusion.schedule.online import Fold
 from fusion.schedule.schedule import Kind, ceil_div, power_of_two_above
 from fusion.schedule.sweeps import Sweep
 
+Stored = TypeVar("Stored")
+
+
+def _latest_first(values: Iterable[Stored]) -> list[Stored]:
+    """The order for storing per-row values.
+
+    Triton 3.6 fails with "operand does not dominate this use" if one is stored before another computed from it.
+    """
+    return list(values)[::-1]
+
 
 class Loops:
     def __init__(self, name: str, setting: Setting) -> None:
@@ -22,7 +33,8 @@ class Loops:
         self._plan, self._schedule, self._indexing = setting.plan, setting.schedule, setting.indexing
         self._region, self._space = setting.plan.region, setting.plan.region.space
         self._summed_rows = self._region.summed_rows
-        self._row_results = [result for result in setting.results if not self._region.keeps_columns(result)]
+        in_order = (value for value in self._region.body.instructions if value in setting.results)
+        self._row_results = _latest_first(value for value in in_order if not self._region.keeps_columns(value))
 
     def functions(self) -> list[tuple[Launch, list[str]]]:
         """Each launch, with the lines of its function's body."""
@@ -83,7 +95,7 @@ class Loops:
                     self._setting.globals.fresh(planned.reduce.name, f"_{role}_ptr") for role in accumulator.empty_state
                 )
                 states[planned] = [Buffer(name, shape) for name in names]
-                for buffer, value in zip(states[planned], accumulator.collapse(), strict=True):
+                for buffer, value in _latest_first(zip(states[planned], accumulator.collapse(), strict=True)):
                     function.store(buffer, f"rows * {parts} + part", value, self._indexing.mask({ROW}))
             if sweep is sweeps[-1] and not sweep.folds:
                 for result in self._row_results:
@@ -112,7 +124,7 @@ class Loops:
                 function.code.define(
                     planned.reduce.name,
                     function.load(buffer, f"rows * {count} + parts", mask, empty),
-                    f"_{role}s",
+                    f"_{role}",
                 )
                 for buffer, (role, empty) in zip(buffers, accumulator.empty_state.items(), strict=True)
             ]

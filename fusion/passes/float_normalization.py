@@ -7,8 +7,6 @@ collectives and control flow stay as they are. Running it twice changes nothing 
 from collections.abc import Callable
 from dataclasses import replace
 
-from networkx.utils import UnionFind
-
 from fusion.hlo import opcodes, reducers
 from fusion.hlo.builder import Builder
 from fusion.hlo.dtypes import NARROW_FLOATS
@@ -140,6 +138,8 @@ class _Widening:
         A rounding is dropped for all readers or for none, and so is that of whatever may be the same number,
         such as a row's max: otherwise `x - max(x)` would not be zero at the max.
         """
+        from networkx.utils import UnionFind  # slow to import, and f32 programs never need it
+
         same_number: UnionFind[Instruction] = UnionFind()
         observed = []
         for value in self._computation.instructions:

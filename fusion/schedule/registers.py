@@ -20,7 +20,8 @@ class Pressure:
 
     def __init__(self, plan: Sweeps, resident: bool) -> None:
         self._plan = plan
-        self.words = max(1.0, self._resident() if resident else self._streamed())
+        counts_columns = any(value.opcode == "iota" and plan.has_columns(value) for value in plan.spans)
+        self.words = max(1.0, self._resident() if resident else self._streamed()) + counts_columns
 
     def fits(self, tile: Tile, device: Device) -> bool:
         threads = tile.warps * architecture(device).warp_size
@@ -46,8 +47,7 @@ class Pressure:
             loads = [value for value in born if born[value] == index and value.opcode == "parameter"]
             peak = max(peak, leaving, arriving + self._words(loads))
         sums = [reduce for sweep in plan.sweeps for reduce in sweep.column_sums]
-        counts_columns = any(value.opcode == "iota" and plan.has_columns(value) for value in born)
-        return peak + sum(_width(reduce) for reduce in sums) + counts_columns
+        return peak + sum(_width(reduce) for reduce in sums)
 
     def _streamed(self) -> float:
         peak = 0.0

@@ -44,7 +44,7 @@ ARCHITECTURES = {
     "gfx1201": Architecture(("rx9070xt", "rx9070", "r9700"), 64),
     "gfx1250": Architecture(("mi450", "mi455x"), 256),
 }
-REFUSED = {"sm_70": "current Triton has dropped sm_70; sm_75 is the oldest NVIDIA GPU that fusion supports"}
+REFUSED = {"sm_70": "CUDA 13 has dropped sm_70, and fusion starts at sm_75"}
 SUPPORTED = tuple(name for name in ARCHITECTURES if name not in REFUSED)
 
 MAX_THREADS_PER_PROGRAM = 1024
