@@ -69,9 +69,7 @@ class Function:
         digits = storage_digits(result.shape, self._region.map_of(result))
         if self._region.is_partial(result):  # a later launch adds up the rows' shares
             digits = flatten([self._region.folded(result).rows, digits])
-        offset = self.setting.indexing.index(digits)
-        if self._region.space.rows == 1:  # the one row is 0, and gives the address the value's rank
-            offset = " + ".join(filter(None, ["rows", offset]))
+        offset = self.setting.indexing.index(digits) or "rows"  # a lone row is 0, in the rank of the value
         axes = {ROW, COLUMN} if self._region.keeps_columns(result) else {ROW}
         mask = " & ".join(filter(None, [self.setting.indexing.mask(axes), condition]))
         self.store(self.setting.results[result], offset, self.variables[result], mask)

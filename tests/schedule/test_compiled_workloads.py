@@ -45,6 +45,14 @@ def test_every_configuration_suits_an_h100(name):
                 assert re.search(r"ld\.global\S*\.v4\.b32", compiled.assembly), config
 
 
+def test_a_single_row_is_stored_in_128_bits():
+    device = fusion.get_device("sm_90")
+    (found,) = plan_module(lowered(jax.nn.softmax, jax.ShapeDtypeStruct((1, 4096), "float32")), device).fusions
+    kernel = kernel_of(found)
+    ptx = compile_launch(kernel, kernel.launches[0], kernel.launches[0].configs[0], device).assembly
+    assert set(re.findall(r"st\.global\S*", ptx)) == {"st.global.v4.b32"}
+
+
 @pytest.mark.parametrize("device", ["sm_80", "gfx942"])
 def test_it_compiles_for_other_gpus(portable, device, capfd):
     device = fusion.get_device(device)
