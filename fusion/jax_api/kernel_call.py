@@ -13,6 +13,7 @@ from jax.interpreters import mlir
 
 from fusion.emit.kernel import Kernel
 from fusion.hlo.errors import FusionError
+from fusion.hlo.ir import post_order
 from fusion.jax_api.canonical import CanonicalRegion, canonical
 from fusion.jax_api.evaluate import evaluate
 from fusion.jax_api.in_place import overwritten_operands
@@ -96,9 +97,9 @@ def _lower(context: Any, *operands: Any, call: KernelCall) -> Any:
 
 def _root_cause(error: BaseException) -> str:
     """Triton wraps an error once for each function that it passes through, and keeps the message innermost."""
-    while error.__cause__ and not type(error.__cause__).__module__.startswith("jax"):
-        error = error.__cause__
-    return f"{type(error).__name__}: {error}"
+    chain = post_order([error], lambda each: [each.__cause__] if each.__cause__ else [])
+    cause = next(each for each in chain if type(each).__name__ != "JaxStackTraceBeforeTransformation")
+    return f"{type(cause).__name__}: {cause}"
 
 
 def _result_types(*operands: Any, call: KernelCall) -> list[Any]:

@@ -10,6 +10,7 @@ import pytest
 import fusion
 from fusion.emit.emitter import emit_kernel
 from fusion.jax_api.in_place import overwritten_operands
+from fusion.jax_api.liveness import Liveness
 from fusion.jax_api.options import Options
 from fusion.jax_api.region_call import region_p
 from fusion.jax_api.substitute import Substitution
@@ -168,3 +169,21 @@ def test_programs_that_share_a_row_never_overwrite_what_another_may_read_again()
     overwritten = overwritten_operands(call.fusion.region, kernel, DEVICE, call.reusable)
     last_launch = kernel.source.split(f"def {kernel.launches[-1].function}(")[1]
     assert bool(overwritten) == (last_launch.count(f"tl.load({kernel.operands[0].name} ") == 1)
+
+
+@pytest.mark.offline_gpu
+def test_reuse_in_a_loop_adds_no_copy(monkeypatch):
+    def gradient(x, w):
+        def layer(y, _):
+            return softmax(softmax(y @ w) @ w), None
+
+        return jax.grad(lambda y: jnp.sin(jax.lax.scan(layer, y, length=3)[0]).sum())(x)
+
+    def compiled():
+        text = compile_for_h100(fusion.jit(gradient, device="h100", strict=True), X[:32], W).as_text()
+        return text.count("output_to_operand_aliasing"), len(re.findall(r"f32\[[\d,]+\]\S* copy\(", text))
+
+    aliases, copies = compiled()
+    monkeypatch.setattr(Liveness, "may_reuse", lambda *_: False)
+    fewer_aliases, copies_without = compiled()
+    assert aliases > fewer_aliases and copies <= copies_without
