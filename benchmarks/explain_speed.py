@@ -98,7 +98,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as directory:
         scratch, runs = Path(directory), arguments.runs
         small = run_explain(SMALL, scratch, 2 * runs + 1)
-        start_up = run_explain(SMALL.with_name("wrong_axis.hlo"), scratch, 2 * runs).seconds
+        start_up = run_explain(SMALL.with_name("softmax.hlo"), scratch, 2 * runs).seconds
         steps = {layers: scratch / f"{layers}.hlo" for layers in (arguments.layers, 10 * arguments.layers)}
         counts = [elsewhere(write_train_step, layers, path) for layers, path in steps.items()]
         short, long = (run_explain(path, scratch, runs) for path in steps.values())
