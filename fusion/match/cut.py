@@ -46,7 +46,11 @@ class Cut:
         results: dict[Instruction, None] = {}
         for member in members:
             if member in read_outside:
-                instead = self._redone_from(member, results, under_extremum) if member in intermediates else None
+                instead = None
+                if member in intermediates:
+                    instead = self._redone_from(member, results, under_extremum, member.shape.bytes)
+                elif self._only_feeds_loops(member):  # it would be computed just to be written and read back
+                    instead = self._redone_from(member, results, under_extremum, 2 * member.shape.bytes)
                 results |= dict.fromkeys([member] if instead is None else instead)
         return sorted(results, key=self._graph.position.__getitem__)
 
@@ -77,8 +81,14 @@ class Cut:
         body = builder.build("region", *(copies[self._use(result)] for result in results))
         return Region(self._space, body, maps), operands, list(covered)
 
+    def _only_feeds_loops(self, value: Instruction) -> bool:
+        """Whether its users could all have joined a region, only not this one."""
+        users = self._graph.users
+        readers = post_order([value], lambda i: users[i] if i is value or self._roles.is_recomputed(i) else ())
+        return all(i.shape.size <= value.shape.size and not self._roles.obstacle(i) for i in readers)
+
     def _redone_from(
-        self, value: Instruction, results: dict[Instruction, None], under_extremum: set[Instruction]
+        self, value: Instruction, results: dict[Instruction, None], under_extremum: set[Instruction], most_bytes: int
     ) -> list[Instruction] | None:
         """The row statistics from which later loops can redo `value`, if that beats storing it."""
         if not self._is_full(value) or self._roles.must_be_stored(value):
@@ -93,7 +103,7 @@ class Cut:
         # XLA may round a redone product differently, and a value must stay equal to itself inside its own max.
         if len(redone) > _MOST_REDONE_OUTSIDE or not under_extremum.isdisjoint(redone):
             return None
-        if sum(i.shape.bytes for i in read if i.shape.size == value.shape.size) > value.shape.bytes:
+        if sum(i.shape.bytes for i in read if i.shape.size == value.shape.size) > most_bytes:
             return None
         return [instruction for instruction in read if instruction in self._members]
 

@@ -132,6 +132,18 @@ def test_an_intermediate_that_a_later_loop_can_redo_is_not_stored():
     assert found.results == ("sums", "y")
 
 
+def test_a_product_that_only_an_outside_reduction_reads_is_left_to_it():
+    (found,), _ = match(f"""{DIAMOND}
+        cotangent = f32[8,16] parameter(1)
+        product = f32[8,16] multiply(centred, cotangent)
+        grouped = f32[8,4,4] reshape(product)
+        gradient = f32[4] reduce(grouped, zero), dimensions={{0,1}}, to_apply=add_f32
+        y = f32[8,16] tanh(centred)
+        ROOT both = tuple(y, gradient)
+    """)
+    assert (found.operands, found.results) == (("x",), ("sums", "y"))
+
+
 def test_a_narrow_mask_is_loaded_rather_than_the_wide_bits_behind_it():
     found = only_region(f"""{DIAMOND}
         half = u32[4,16] parameter(1)
