@@ -47,6 +47,10 @@ class Function:
             if value not in self.variables:  # a finisher may have computed it meanwhile
                 self.variables[value] = self._define(value, eviction)
 
+    def can_compute(self, value: Instruction) -> bool:
+        """Whether the sweeps of all the reductions behind it are over."""
+        return all(needed in self.finishers for needed in self._missing([value]) if needed.opcode == "reduce")
+
     def compute_per_row(self, values: Iterable[Instruction]) -> None:
         """Compute the part of `values` that a loop over the columns need not repeat."""
         self.compute([value for value in self._missing(values) if not self._plan.has_columns(value)])

@@ -77,6 +77,8 @@ class Loops:
     def _streamed(self, function: Function) -> None:
         self._define_rows(function)
         for sweep in self._plan.sweeps:
+            # Finishing a sum may read the row again, so do it before this sweep's stores can replace the row.
+            function.compute(filter(function.can_compute, self._row_results))
             for planned, accumulator in self._loop(function, sweep, "start", self._space.columns):
                 function.finishers[planned.reduce] = partial(self._finish, function, planned, accumulator.collapse())
         for result in self._row_results:

@@ -4,13 +4,14 @@ Signatures, and the converts that the user wrote, are kept. Only arithmetic is w
 collectives and control flow stay as they are. Running it twice changes nothing more.
 """
 
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 
 from fusion.hlo import opcodes, reducers
 from fusion.hlo.builder import Builder
 from fusion.hlo.dtypes import NARROW_FLOATS
-from fusion.hlo.ir import Computation, Instruction, Module, reachable_computations
+from fusion.hlo.ir import Computation, Instruction, Module, post_order, reachable_computations
 from fusion.hlo.shape import Shape
 
 IsSupported = Callable[[Instruction], object]
@@ -138,9 +139,7 @@ class _Widening:
         A rounding is dropped for all readers or for none, and so is that of whatever may be the same number,
         such as a row's max: otherwise `x - max(x)` would not be zero at the max.
         """
-        from networkx.utils import UnionFind  # slow to import, and f32 programs never need it
-
-        same_number: UnionFind[Instruction] = UnionFind()
+        same_number: defaultdict[Instruction, list[Instruction]] = defaultdict(list)
         observed = []
         for value in self._computation.instructions:
             if value.shape.dtype not in NARROW_FLOATS:
@@ -153,9 +152,9 @@ class _Widening:
                     observed.append(value)
                 # A constant or a parameter is exact either way, and must not tie its readers together.
                 if _commutes_with_rounding(user) and not self._is_exact(value):
-                    same_number.union(value, user)
-        groups = {same_number[value] for value in observed}
-        return {value for value in self._computation.instructions if same_number[value] in groups}
+                    same_number[value].append(user)
+                    same_number[user].append(value)
+        return set(post_order(observed, same_number.__getitem__))
 
     def _is_exact(self, value: Instruction) -> bool:
         while value.opcode in opcodes.VIEWS:
