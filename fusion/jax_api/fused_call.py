@@ -13,7 +13,7 @@ from jax.interpreters import mlir
 from fusion.hlo.errors import FusionError
 from fusion.jax_api.options import Options
 from fusion.jax_api.substitute import Substitution
-from fusion.runtime import gpu, jax_internals
+from fusion.runtime import gpu, jax_internals, jaxlib_internals
 from fusion.target.devices import Device, is_nvidia
 
 _GPU_PLATFORMS = ("cuda", "rocm")
@@ -38,7 +38,7 @@ def _fused_for(context: Any, operands: Sequence[Any], jaxpr: jex.ClosedJaxpr, op
         if _platform_of(device := options.target()) != platform:
             raise FusionError(f"device={device.name!r} is not a {platform} GPU; name the one to compile for")
     substitution = Substitution(options, jax_internals.lowered_device_count(context))
-    fused: jex.ClosedJaxpr = substitution.apply(jaxpr, jax_internals.donated_arguments(operands))
+    fused: jex.ClosedJaxpr = substitution.apply(jaxpr, jaxlib_internals.donated_arguments(operands))
     return fused
 
 

@@ -18,7 +18,7 @@ from fusion.jax_api.kernel_call import Reusable, run_region
 from fusion.jax_api.options import Backend
 from fusion.match.region import Region
 from fusion.passes.plan import Fusion
-from fusion.runtime import jax_internals
+from fusion.runtime import jax_internals, jaxlib_internals
 
 
 class Route(Enum):
@@ -97,7 +97,7 @@ def _lower(context: Any, *operands: Any, call: RegionCall) -> Any:
     form, numbers = canonical(call.fusion.pattern, call.fusion.region)
     identity = (form.kernel(call.backend.device).source, numbers, call.reusable, call.backend.device)
     for result in results:
-        jax_internals.mark(result, "fusion.kernel", hashlib.sha256(repr(identity).encode()).hexdigest())
+        jaxlib_internals.mark(result, "fusion.kernel", hashlib.sha256(repr(identity).encode()).hexdigest())
     return results
 
 

@@ -7,11 +7,9 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.extend.core import Primitive
-from jax.interpreters import mlir
 
 from fusion.emit.emitter import emit_kernel
-from fusion.emit.kernel import Buffer, Kernel
+from fusion.emit.kernel import Buffer
 from fusion.hlo.errors import FusionError
 from fusion.hlo.ir import Computation, Module
 from fusion.hlo.shape import Shape
@@ -61,7 +59,7 @@ def distinct_fusions(plan: Plan) -> list[list[Fusion]]:
 def measure(fusion: Fusion, device: Device, timed: bool) -> tuple[Measurement, Measurement]:
     """XLA's figures, then ours. Both read and write the same arrays, in the module's layouts."""
     kernel = emit_kernel(fusion.pattern, fusion.region, fusion.schedule, device)
-    sides = (as_jax_function(fusion.match.region.body), _kernel_function(kernel, device))
+    sides = (as_jax_function(fusion.match.region.body), gpu.kernel_function(kernel, device))
     with jax.enable_x64(True):
         if timed:
             arrays = [_filled(buffer, fusion.region.space.columns) for buffer in kernel.operands]
@@ -78,30 +76,13 @@ def as_jax_function(body: Computation) -> Callable[..., list[jax.Array]]:
     lower = jaxlib_internals.lowering_to_hlo(portable_text(Module.of(body)))
     operands, results = [p.shape for p in body.parameters], [r.shape for r in body.results]
 
-    bind = _primitive(lower, [(result.dims, result.dtype) for result in results])
+    bind = gpu.lowered_by(lower, [(result.dims, result.dtype) for result in results])
 
     def region(*stored: jax.Array) -> list[jax.Array]:
         arrays = [a.transpose(np.argsort(s.major_to_minor).tolist()) for a, s in zip(stored, operands, strict=True)]
         return [a.transpose(s.major_to_minor) for a, s in zip(bind(*arrays), results, strict=True)]
 
     return region
-
-
-def _kernel_function(kernel: Kernel, device: Device) -> Callable[..., list[jax.Array]]:
-    """Called only at lowering, as in `fusion.jit`: jax 0.12 fails on jax-triton 0.4's rule for dead code."""
-    lower = mlir.lower_fun(lambda *arrays: gpu.call_kernel(kernel, arrays, device), multiple_results=True)
-    return _primitive(lower, [(result.stored_dims, result.shape.dtype) for result in kernel.results])
-
-
-def _primitive(
-    lower: Callable[..., Any], results: Sequence[tuple[tuple[int, ...], str]]
-) -> Callable[..., list[jax.Array]]:
-    """A function that JAX knows only by its results' dimensions and types, and by how to lower it."""
-    primitive = Primitive("region")
-    primitive.multiple_results = True
-    primitive.def_abstract_eval(lambda *_: [jax.core.ShapedArray(dims, numpy_dtype(dtype)) for dims, dtype in results])
-    mlir.register_lowering(primitive, lower)
-    return lambda *arrays: list(primitive.bind(*arrays))
 
 
 def _timed(function: Callable[..., Any], arrays: Sequence[jax.Array]) -> Measurement:

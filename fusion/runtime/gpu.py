@@ -1,15 +1,17 @@
 """Launching kernels on a GPU, as jax-triton custom calls."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 import triton
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 
 from fusion.emit.kernel import ENABLE_FP_FUSION, Buffer, Config, Kernel, Launch
-from fusion.runtime import jax_internals
+from fusion.runtime import jaxlib_internals
 from fusion.runtime.arrays import Array, numpy_dtype
 from fusion.runtime.loading import load_source
 from fusion.target.devices import Device, compute_capability
@@ -28,7 +30,7 @@ def attached_architecture() -> str | None:
 
 def missing_plugin(platform: str) -> str | None:
     """What to install to compile for `cuda` or `rocm`; None if it is there."""
-    if jax_internals.has_triton_call(platform):
+    if jaxlib_internals.has_triton_call(platform):
         return None
     name, extra = ("CUDA", "cuda13") if platform == "cuda" else ("ROCm", "rocm7-local")
     return f"compiling for a {name} GPU needs JAX's {name} plugin: pip install 'jax[{extra}]=={jax.__version__}'"
@@ -107,9 +109,26 @@ def _types(buffers: Sequence[Buffer]) -> list[jax.ShapeDtypeStruct]:
     return [jax.ShapeDtypeStruct(buffer.stored_dims, numpy_dtype(buffer.shape.dtype)) for buffer in buffers]
 
 
+def kernel_function(kernel: Kernel, device: Device, **options: Any) -> Callable[..., list[jax.Array]]:
+    """`call_kernel` for `jax.jit`, deferred until lowering: jax 0.12 fails on jax-triton 0.4's rule for dead code."""
+    lower = mlir.lower_fun(lambda *arrays: call_kernel(kernel, arrays, device, **options), multiple_results=True)
+    return lowered_by(lower, [(result.stored_dims, result.shape.dtype) for result in kernel.results])
+
+
+def lowered_by(
+    lower: Callable[..., Any], results: Sequence[tuple[tuple[int, ...], str]]
+) -> Callable[..., list[jax.Array]]:
+    """A function that JAX knows only by its results' dimensions and types, and by how to lower it."""
+    primitive = Primitive("region")
+    primitive.multiple_results = True
+    primitive.def_abstract_eval(lambda *_: [jax.core.ShapedArray(dims, numpy_dtype(dtype)) for dims, dtype in results])
+    mlir.register_lowering(primitive, lower)
+    return lambda *arrays: list(primitive.bind(*arrays))
+
+
 def run_on_gpu(kernel: Kernel, operands: Sequence[Array], config: int, *, device: Device) -> list[Array]:
     with jax.enable_x64(True):
-        results = jax.jit(lambda *arrays: call_kernel(kernel, arrays, device, config))(*operands)
+        results = jax.jit(kernel_function(kernel, device, config=config))(*operands)
         return [np.asarray(result) for result in results]
 
 

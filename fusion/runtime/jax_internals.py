@@ -1,6 +1,6 @@
 """Every use of a private JAX name."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any
 
@@ -12,9 +12,9 @@ from jax._src.interpreters import ad, partial_eval
 from jax._src.named_sharding import UnspecifiedValue
 from jax._src.state import discharge
 from jax._src.state.types import AbstractRef
-from jaxlib import gpu_triton, xla_client
-from jaxlib.mlir import ir
 from numpy.typing import NDArray
+
+from fusion.runtime import jaxlib_internals
 
 # For names that only some releases have.
 _private: Any = core
@@ -148,34 +148,7 @@ def sharding_of(tiles: NDArray[Any], like: Any) -> Any:
     """The inverse of `tiles_of`: `like` itself if it has these tiles."""
     if np.array_equal(np.sort(tiles), np.sort(tiles_of(like, tiles.ndim - 1))):
         return like
-    proto = xla_client.OpSharding()
-    if tiles.shape[-1] < tiles.size:
-        proto.type = xla_client.OpSharding.Type.OTHER
-        proto.replicate_on_last_tile_dim = tiles.shape[-1] > 1
-        proto.tile_assignment_dimensions = tiles.shape if tiles.shape[-1] > 1 else tiles.shape[:-1]
-        proto.tile_assignment_devices = tiles.ravel().tolist()
-    return sharding_impls.GSPMDSharding(like._device_assignment, proto)
-
-
-def mark(value: Any, name: str, text: str) -> None:
-    """Put an attribute, which XLA ignores, on the operation that makes an MLIR value."""
-    value.owner.attributes[name] = ir.StringAttr.get(text)
-
-
-def donated_arguments(operands: Sequence[Any]) -> list[int] | None:
-    """The numbers of the operands that the caller donates; None unless the program's entry is being lowered."""
-    function: Any = ir.InsertionPoint.current.block.owner
-    if "sym_name" not in function.attributes or function.attributes["sym_name"].value != "main":
-        return None
-    attributes = list(function.attributes["arg_attrs"]) if "arg_attrs" in function.attributes else []
-    arguments = zip(function.regions[0].blocks[0].arguments, attributes, strict=False)
-    donated = {value for value, each in arguments if "tf.aliasing_output" in each or "jax.buffer_donor" in each}
-    return [number for number, operand in enumerate(operands) if operand in donated]
-
-
-def has_triton_call(platform: str) -> bool:
-    """Whether JAX's plugin for `cuda` or `rocm` is installed."""
-    return getattr(gpu_triton, "_cuda_triton" if platform == "cuda" else "_hip_triton", None) is not None
+    return sharding_impls.GSPMDSharding(like._device_assignment, jaxlib_internals.op_sharding(tiles))
 
 
 def user_line(equation: jex.JaxprEqn) -> str | None:

@@ -74,3 +74,41 @@ def compile_hlo_for_cpu(text: str) -> Callable[[Sequence["Array"]], list["Array"
             return [np.asarray(result) for result in results]
 
     return run
+
+
+def op_sharding(tiles: "Array") -> Any:
+    """XLA's sharding for device numbers that are indexed by the tile along each dimension and then by the copy."""
+    proto = xla_client.OpSharding()
+    if tiles.shape[-1] < tiles.size:
+        proto.type = xla_client.OpSharding.Type.OTHER
+        proto.replicate_on_last_tile_dim = tiles.shape[-1] > 1
+        proto.tile_assignment_dimensions = tiles.shape if tiles.shape[-1] > 1 else tiles.shape[:-1]
+        proto.tile_assignment_devices = tiles.ravel().tolist()
+    return proto
+
+
+def mark(value: Any, name: str, text: str) -> None:
+    """Put an attribute, which XLA ignores, on the operation that makes an MLIR value."""
+    from jaxlib.mlir import ir
+
+    value.owner.attributes[name] = ir.StringAttr.get(text)
+
+
+def donated_arguments(operands: Sequence[Any]) -> list[int] | None:
+    """The numbers of the operands that the caller donates; None unless the program's entry is being lowered."""
+    from jaxlib.mlir import ir
+
+    function: Any = ir.InsertionPoint.current.block.owner
+    if "sym_name" not in function.attributes or function.attributes["sym_name"].value != "main":
+        return None
+    attributes = list(function.attributes["arg_attrs"]) if "arg_attrs" in function.attributes else []
+    arguments = zip(function.regions[0].blocks[0].arguments, attributes, strict=False)
+    donated = {value for value, each in arguments if "tf.aliasing_output" in each or "jax.buffer_donor" in each}
+    return [number for number, operand in enumerate(operands) if operand in donated]
+
+
+def has_triton_call(platform: str) -> bool:
+    """Whether JAX's plugin for `cuda` or `rocm` is installed."""
+    from jaxlib import gpu_triton
+
+    return getattr(gpu_triton, "_cuda_triton" if platform == "cuda" else "_hip_triton", None) is not None

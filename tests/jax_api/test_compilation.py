@@ -11,12 +11,23 @@ from jax import lax
 from jax.sharding import AxisType
 
 import fusion
+from fusion.emit.emitter import emit_kernel as emit
 from fusion.jax_api import canonical, evaluate, kernel_call, translate
-from fusion.runtime import jax_internals
+from fusion.passes.pipeline import plan_module
+from fusion.runtime import gpu, jaxlib_internals
 from fusion.runtime.absent_gpu import absent_h100s, compile_for_h100
 from hlo_fixtures.programs import PROGRAMS
 from tests.jax_api.sharded_cases import CASES, mesh_of
-from tests.jax_api.support import assert_same, collectives, interpreted, normal, rms_norm, start_module, triton_calls
+from tests.jax_api.support import (
+    ROOT,
+    assert_same,
+    collectives,
+    interpreted,
+    normal,
+    rms_norm,
+    start_module,
+    triton_calls,
+)
 
 X, W, SCALE = normal(6, 24), normal(24, 24, seed=1), normal(24, seed=2)
 
@@ -167,7 +178,7 @@ def test_strict_raises(failing_launch):
 
 @pytest.mark.parametrize(("device", "platform", "extra"), [("h100", "cuda", "cuda13"), ("mi300x", "rocm", "rocm7")])
 def test_a_missing_plugin_is_named(device, platform, extra, monkeypatch, caplog):
-    monkeypatch.setattr(jax_internals, "has_triton_call", lambda _: False)
+    monkeypatch.setattr(jaxlib_internals, "has_triton_call", lambda _: False)
     fused = fusion.jit(rms_norm, device=device)
     with pytest.raises(fusion.FusionError, match=rf"pip install 'jax\[{extra}"):
         lowered_for(platform, fused, X, SCALE)
@@ -188,6 +199,14 @@ def test_cuda_gets_one_custom_call_and_nothing_else():
         fusion.jit(jax.nn.softmax, device="h100"), jax.ShapeDtypeStruct((64, 128), jnp.bfloat16)
     )
     assert len(triton_calls(compiled)) == 1 and " fusion(" not in compiled.as_text()
+
+
+@pytest.mark.offline_gpu
+def test_the_function_that_verify_runs_on_a_gpu_compiles():
+    device = fusion.get_device("h100")
+    (found,) = plan_module(fusion.load(ROOT / "hlo_fixtures" / "softmax.hlo"), device).fusions
+    function = gpu.kernel_function(emit(found.pattern, found.region, found.schedule, device), device, config=0)
+    assert len(triton_calls(compile_for_h100(jax.jit(function), *PROGRAMS["softmax"][1]))) == 1
 
 
 @pytest.mark.offline_gpu
