@@ -1,13 +1,12 @@
 """Running HLO on XLA:CPU, as the reference for kernels and rewrites."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from fusion.hlo import literals, opcodes
+from fusion.hlo import dtypes, opcodes
 from fusion.hlo.builder import Builder
 from fusion.hlo.ir import Computation, Instruction, Module
-from fusion.runtime import jaxlib_internals
+from fusion.runtime import jaxlib_internals, newer_opcodes
 from fusion.runtime.arrays import Array
 
 
@@ -36,8 +35,8 @@ def _portable(computation: Computation) -> Computation:
             copy.opcode, copy.attributes, copy.called = "call", {}, {"to_apply": copy.called["calls"]}
         if copy.opcode == "bitcast":
             new[instruction] = _spelled_out_bitcast(builder, instruction, copy.operands[0])
-        elif copy.opcode in ("exp2", "log2", "fma"):
-            new[instruction] = _in_older_opcodes(builder, copy)
+        elif copy.opcode in newer_opcodes.FORMULAS and copy.shape.dtype in dtypes.FLOATS:
+            new[instruction] = newer_opcodes.spelled_out(builder, copy)
         else:
             new[instruction] = builder.keep(_with_equal_sizes(builder, copy))
     return replace(computation, instructions=builder.instructions, root=new[computation.root])
@@ -48,20 +47,6 @@ def _spelled_out_bitcast(builder: Builder, bitcast: Instruction, operand: Instru
     stored = builder.transpose(operand, bitcast.operands[0].shape.major_to_minor)
     regrouped = builder.reshape(stored, tuple(bitcast.shape.dims[axis] for axis in order))
     return builder.transpose(regrouped, [order.index(axis) for axis in range(len(order))])
-
-
-def _in_older_opcodes(builder: Builder, instruction: Instruction) -> Instruction:
-    shape = instruction.shape
-    first, *others = (builder.convert(operand, "f64") for operand in instruction.operands)
-    wide = first.shape
-    if instruction.opcode == "exp2":
-        result = builder.add("power", wide, builder.splat("f64", "2", shape.dims), first)
-    elif instruction.opcode == "log2":
-        ln2 = builder.splat("f64", literals.format_scalar(math.log(2)), shape.dims)
-        result = builder.add("divide", wide, builder.add("log", wide, first), ln2)
-    else:
-        result = builder.add("add", wide, builder.add("multiply", wide, first, others[0]), others[1])
-    return builder.convert(result, shape.dtype)
 
 
 def _with_equal_sizes(builder: Builder, instruction: Instruction) -> Instruction:

@@ -1,0 +1,14 @@
+import numpy as np
+import pytest
+
+from fusion.runtime.newer_opcodes import FORMULAS
+from fusion.runtime.xla import compile_reference
+from tests.snippets import module
+
+
+@pytest.mark.parametrize("opcode", sorted(FORMULAS.keys() - {"fma"}))
+def test_a_newer_opcode_runs_on_every_jaxlib(opcode):
+    x = np.float32([0, 1e-20, -1e-3, 0.5, -1, 1, 1.0001, -3, 50, 1e30, np.inf, -np.inf, np.nan])
+    (got,) = compile_reference(module(f"x = f32[{x.size}] parameter(0)  ROOT y = f32[{x.size}] {opcode}(x)"))([x])
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(got, getattr(np, opcode)(x.astype(np.float64)).astype(np.float32), rtol=2**-23)
