@@ -25,7 +25,7 @@ BINARY = {"add": np.add, "subtract": np.subtract, "multiply": np.multiply, "maxi
 
 class Value(NamedTuple):
     instruction: Instruction
-    array: np.ndarray  # in float64
+    array: np.ndarray
 
     @property
     def dims(self):
@@ -35,7 +35,8 @@ class Value(NamedTuple):
 class Graph:
     """Computes in f64, so that anything but a rounding error is a fault, however the graph is conditioned."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, reference_type=np.float64):
+        self._reference_type = reference_type
         self.random = random = np.random.default_rng(seed)
         self.builder, self.inputs = Builder(), []
         self.special = random.random() < 0.3
@@ -65,7 +66,9 @@ class Graph:
         self.inputs.append(array.astype(numpy_dtype(dtype)))
         layout = tuple(map(int, self.random.permutation(len(dims)))) if self.random.random() < 0.25 else None
         parameter = self.builder.parameter(len(self.inputs) - 1, Shape(str(dtype), dims, layout))
-        return Value(self.builder.convert(parameter, "f64"), self.inputs[-1].astype(np.float64))
+        return Value(
+            self.builder.convert(parameter, "f64"), self.inputs[-1].astype(np.float64).astype(self._reference_type)
+        )
 
     def splat(self, number, dims):
         return Value(self.builder.splat("f64", format_scalar(number), dims), np.full(dims, number))
