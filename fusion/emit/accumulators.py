@@ -10,6 +10,7 @@ from fusion.emit.code import Code, number
 from fusion.emit.operations import Operations, constant, fold
 from fusion.hlo import reducers
 from fusion.hlo.ir import Instruction
+from fusion.hlo.reducers import combiner_of
 from fusion.schedule.online import CentredSquares, Exponentials, Fold, Linear, Weighted
 
 TILE, PER_ROW = "(ROWS, COLUMNS)", "(ROWS, 1)"
@@ -85,12 +86,6 @@ def masked(value: str, mask: str, padding: str) -> str:
 
 def neutral(reduce: Instruction, shape: str = "()") -> str:
     return constant(reducers.neutral_value(combiner_of(reduce), reduce.shape.dtype), reduce.shape.dtype, shape)
-
-
-def combiner_of(reduce: Instruction) -> str:
-    combiner = reducers.combiner(reduce)
-    assert combiner, "the support table refuses other reducers"
-    return combiner
 
 
 class _Plain(Accumulator):

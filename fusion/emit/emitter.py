@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from fusion.emit.accumulators import combiner_of
 from fusion.emit.code import Identifiers
 from fusion.emit.function import Setting
 from fusion.emit.helpers import helpers_for
@@ -15,6 +14,7 @@ from fusion.hlo.builder import Builder
 from fusion.hlo.errors import FusionError
 from fusion.hlo.ir import Instruction
 from fusion.hlo.literals import format_scalar
+from fusion.hlo.reducers import combiner_of
 from fusion.hlo.shape import Shape
 from fusion.match.axes import COLUMN, ROW, Digit, Space, flatten
 from fusion.match.region import Region

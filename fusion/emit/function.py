@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from fusion.emit import operations
-from fusion.emit.accumulators import TILE, combiner_of, masked, neutral
+from fusion.emit.accumulators import TILE, masked, neutral
 from fusion.emit.code import Code, Identifiers
 from fusion.emit.indexing import Indexing
 from fusion.emit.kernel import Buffer, Config, Launch
@@ -12,6 +12,7 @@ from fusion.emit.operations import Operations
 from fusion.hlo import opcodes, reducers
 from fusion.hlo.ir import Instruction, post_order
 from fusion.hlo.literals import uniform_value
+from fusion.hlo.reducers import combiner_of
 from fusion.match.axes import COLUMN, ROW, flatten, storage_digits
 from fusion.schedule.schedule import Schedule
 from fusion.schedule.sweeps import Sweeps

@@ -5,11 +5,12 @@ from contextlib import nullcontext
 from functools import partial
 from typing import TypeVar
 
-from fusion.emit.accumulators import TILE, Accumulator, Context, accumulator_for, combiner_of, neutral
+from fusion.emit.accumulators import TILE, Accumulator, Context, accumulator_for, neutral
 from fusion.emit.function import Function, Setting
 from fusion.emit.kernel import Buffer, Config, Launch
 from fusion.emit.operations import fold
 from fusion.emit.partials import store_column_sum, store_segment_sum
+from fusion.hlo.reducers import combiner_of
 from fusion.hlo.shape import Shape
 from fusion.match.axes import COLUMN, ROW
 from fusion.schedule.online import Fold

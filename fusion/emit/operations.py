@@ -192,8 +192,6 @@ def fold(combiner: str, dtype: str, operand: str, axis: int = 1) -> str:
     """Reduce one axis of a tile, keeping it with size 1."""
     if combiner == "add" and dtype in dtypes.FLOATS:
         return f"tl.sum({operand}, {axis}, keep_dims=True)"
-    if dtype == "pred":
-        combiner = {"add": "or", "maximum": "or", "multiply": "and", "minimum": "and"}.get(combiner, combiner)
     return f"tl.reduce({operand}, {axis}, _{combiner}, keep_dims=True)"
 
 

@@ -3,10 +3,10 @@
 The buffer is [partials, result], with the result in its own layout. No atomics, so results repeat bit for bit.
 """
 
-from fusion.emit.accumulators import combiner_of
 from fusion.emit.function import Function
 from fusion.emit.operations import fold
 from fusion.hlo.ir import Instruction
+from fusion.hlo.reducers import combiner_of
 from fusion.match.axes import COLUMN, ROW, Digit, extent, flatten, storage_digits
 
 

@@ -22,6 +22,14 @@ def combiner(instruction: Instruction) -> str | None:
     return None
 
 
+def combiner_of(reduce: Instruction) -> str:
+    """The combiner of a reduction that a region holds. On booleans, always one of the logical operations."""
+    opcode = combiner(reduce)
+    assert opcode, "the support table refuses other reducers"
+    logical = {"add": "or", "maximum": "or", "minimum": "and", "multiply": "and"}
+    return logical.get(opcode, opcode) if reduce.shape.dtype == "pred" else opcode
+
+
 def neutral_value(opcode: str, dtype: str) -> Scalar:
     if dtype == "pred":
         return opcode in ("multiply", "minimum", "and")

@@ -10,6 +10,7 @@ from jax import lax
 from fusion.hlo import reducers
 from fusion.hlo.ir import Computation, Instruction
 from fusion.hlo.literals import uniform_value
+from fusion.hlo.reducers import combiner_of
 from fusion.jax_api.translate import ELEMENTWISE, REDUCTIONS
 from fusion.runtime.arrays import numpy_dtype
 
@@ -21,14 +22,6 @@ _LAX_NAMES = {opcode: name for name, opcode in ELEMENTWISE.items()} | {
     **{opcode: f"bitwise_{opcode}" for opcode in ("and", "not", "or", "xor")},
 }
 _LAX_REDUCTIONS = {combiner: name for name, combiner in REDUCTIONS.items()}
-
-
-def combiner_of(reduce: Instruction) -> str:
-    """On booleans, always one of the logical operations."""
-    combiner = reducers.combiner(reduce)
-    assert combiner, "the support table refuses other reducers"
-    logical = {"add": "or", "maximum": "or", "minimum": "and", "multiply": "and"}
-    return logical.get(combiner, combiner) if reduce.shape.dtype == "pred" else combiner
 
 
 def reduce_with(combiner: str, operand: jax.Array, axes: Sequence[int]) -> jax.Array:

@@ -13,8 +13,9 @@ from jax import lax
 from fusion.hlo import reducers
 from fusion.hlo.builder import Builder
 from fusion.hlo.ir import Instruction, integer_list
+from fusion.hlo.reducers import combiner_of
 from fusion.hlo.shape import Shape
-from fusion.jax_api.evaluate import combiner_of, evaluate, fold_locally, reduce_with
+from fusion.jax_api.evaluate import evaluate, fold_locally, reduce_with
 from fusion.jax_api.factors import Factors
 from fusion.match.axes import COLUMN, ROW, AxisMap, Digit, Digits, Space, flatten
 from fusion.match.region import Region

@@ -8,7 +8,7 @@ from rich.text import Text
 
 from fusion.hlo import dtypes
 from fusion.hlo.errors import FusionError
-from fusion.report.terminal import Block, line, plain, table
+from fusion.report.terminal import Block, line, table
 from fusion.target.devices import Device
 from fusion.target.support import MENDABLE, type_objection
 from fusion.target.table import REDUCED_TYPES, REFUSED_OPCODES, SUPPORTED_TYPES, TRITON_F8
@@ -48,10 +48,6 @@ def support_entries(devices: Sequence[Device], op: str | None, types: Sequence[s
                 reason = type_objection(opcode, dtype, device, combiner or None)
                 entries.append(SupportEntry(device.name, name, dtype, not reason, reason))
     return entries
-
-
-def support_text(entries: Sequence[SupportEntry]) -> str:
-    return plain(support_blocks(entries))
 
 
 def support_blocks(entries: Sequence[SupportEntry]) -> list[Block]:

@@ -11,10 +11,6 @@ class TanhPath:
     error: str
     paired: str | None = None  # the same on two elements at once
 
-    @property
-    def is_fast(self) -> bool:
-        return self != LIBRARY
-
 
 LIBRARY = TanhPath("libdevice.tanh", "the device library's accuracy, a few ulps")
 FAST_TANHF = TanhPath(
