@@ -9,6 +9,7 @@ import signal
 import sys
 
 from absl import app
+from absl import logging as absl_logging
 from absl.flags import argparse_flags
 
 from fusion.cli import bench, emit, explain, rewrite, support, verify
@@ -28,10 +29,12 @@ def run() -> None:
     notices.setFormatter(logging.Formatter("fusion: %(message)s"))
     logging.getLogger("fusion").addHandler(notices)
     logging.getLogger("fusion").propagate = False
+    absl_logging.set_verbosity(absl_logging.WARNING)  # at absl's default, JAX lists every back end that it lacks
     try:
         app.run(main, flags_parser=parse_arguments)
     finally:
-        gc.freeze()  # spares the collections at exit
+        if "triton" not in sys.modules:  # its bindings would report their uncollected objects as leaks
+            gc.freeze()  # spares the collections at exit
 
 
 def parse_arguments(argv: list[str]) -> argparse.Namespace:
