@@ -162,6 +162,13 @@ def post_order(roots: Iterable[Node], predecessors: Callable[[Node], Iterable[No
                 yield node
 
 
+def past_views(value: Instruction) -> Instruction:
+    """The instruction whose elements `value` only rearranges or repeats."""
+    while value.opcode in opcodes.VIEWS:
+        value = value.operands[0]
+    return value
+
+
 def reachable_computations(entry: Computation) -> list[Computation]:
     return list(post_order([entry], lambda computation: computation.callees))
 

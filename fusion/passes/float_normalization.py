@@ -11,7 +11,7 @@ from dataclasses import replace
 from fusion.hlo import opcodes, reducers
 from fusion.hlo.builder import Builder
 from fusion.hlo.dtypes import NARROW_FLOATS
-from fusion.hlo.ir import Computation, Instruction, Module, post_order, reachable_computations
+from fusion.hlo.ir import Computation, Instruction, Module, past_views, post_order, reachable_computations
 from fusion.hlo.shape import Shape
 
 IsSupported = Callable[[Instruction], object]
@@ -157,8 +157,7 @@ class _Widening:
         return set(post_order(observed, same_number.__getitem__))
 
     def _is_exact(self, value: Instruction) -> bool:
-        while value.opcode in opcodes.VIEWS:
-            value = value.operands[0]
+        value = past_views(value)
         return value not in self._refused and value.opcode not in _MOVES
 
     def _moves_into_wide_operations(self) -> set[Instruction]:

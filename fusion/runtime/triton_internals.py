@@ -10,21 +10,18 @@ from unittest import mock
 import numpy as np
 import triton
 import triton.language as tl
-from numpy.typing import NDArray
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.language.extra import libdevice
 from triton.runtime import interpreter
 
 from fusion.emit.code import triton_type_name
-from fusion.runtime.arrays import numpy_dtype
+from fusion.runtime.arrays import Array, numpy_dtype
+from fusion.runtime.models import ArrayFunction
 from fusion.target.table import STORABLE
 
 # The interpreter patches triton.language for the whole process, so hold this to interpret or to compile.
 LOCK = threading.RLock()
-
-Array = NDArray[Any]
-ArrayFunction = Callable[..., Array]
 
 _NUMPY_TYPES = {getattr(tl, triton_type_name(dtype)): numpy_dtype(dtype) for dtype in STORABLE}
 _Builder = interpreter.InterpreterBuilder

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fusion.hlo import dtypes, opcodes, reducers
-from fusion.hlo.ir import Instruction, post_order
+from fusion.hlo import dtypes, reducers
+from fusion.hlo.ir import Instruction, past_views, post_order
 from fusion.hlo.literals import splat_value
 
 _DEEPEST_TERM, _MOST_TERMS = 6, 3
@@ -95,7 +95,7 @@ def linear_form(
     summand = reduce.operands[0]
 
     def terms_of(value: Instruction, depth: int) -> list[Term] | None:
-        value = _past_views(value)
+        value = past_views(value)
         if level(value) < level(summand):
             return [Term(False, (value,))]
         if not depth or value.opcode not in ("add", "subtract", "negate", "multiply", "divide"):
@@ -166,16 +166,10 @@ def online_form(
 
 def _exact(value: Instruction) -> Instruction:
     """Look through views, and through a rounding that float_normalization added and so may drop."""
-    value = _past_views(value)
-    if value.opcode == "convert" and (narrow := _past_views(value.operands[0])).implied_rounding:
+    value = past_views(value)
+    if value.opcode == "convert" and (narrow := past_views(value.operands[0])).implied_rounding:
         wide = narrow.operands[0]
         return _exact(wide) if wide.shape.dtype == value.shape.dtype else value
-    return value
-
-
-def _past_views(value: Instruction) -> Instruction:
-    while value.opcode in opcodes.VIEWS:
-        value = value.operands[0]
     return value
 
 
@@ -190,7 +184,7 @@ def _peel_scale(value: Instruction) -> tuple[Instruction, float]:
     value = _exact(value)
     for opcode, position in (("multiply", 0), ("multiply", 1), ("divide", 1)):
         if value.opcode == opcode and value.operands[position].shape.dtype == value.shape.dtype:
-            factor = _past_views(value.operands[position])
+            factor = past_views(value.operands[position])
             constant = splat_value(factor) if factor.opcode == "constant" else None
             if constant is not None and 1e-6 < constant < 1e6:
                 return value.operands[1 - position], constant if opcode == "multiply" else 1 / constant

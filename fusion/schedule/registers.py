@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from fusion.hlo import dtypes, opcodes, reducers
-from fusion.hlo.ir import Instruction
+from fusion.hlo import dtypes, reducers
+from fusion.hlo.ir import Instruction, past_views
 from fusion.match.axes import ROW
 from fusion.schedule.online import CentredSquares, Exponentials, Fold, Linear, Weighted
 from fusion.schedule.schedule import Tile
@@ -39,7 +39,7 @@ class Pressure:
             fresh = [value for value in plan.needed_for(sweep.inputs) if value not in born]
             born |= dict.fromkeys(fresh, index)
             for value in (*sweep.inputs, *(read for user in fresh for read in plan.dependencies(user))):
-                last_read[_storage(value)] = index
+                last_read[past_views(value)] = index
         peak = 0.0
         for index in range(len(plan.sweeps)):
             arriving = self._words(value for value in last_read if born[value] < index <= last_read[value])
@@ -62,12 +62,6 @@ class Pressure:
         spans = self._plan.spans
         # What all rows share comes from the cache, so the compiler can load it late.
         return sum(_width(v) * (1 if ROW in spans[v] else 0.5) for v in values if self._plan.has_columns(v))
-
-
-def _storage(value: Instruction) -> Instruction:
-    while value.opcode in opcodes.VIEWS:
-        value = value.operands[0]
-    return value
 
 
 def _width(value: Instruction) -> float:
