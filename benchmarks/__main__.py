@@ -50,14 +50,17 @@ def print_times(suite: str, workloads: Sequence[Workload]) -> int:
     bandwidth = measure.copy_bandwidth()
     device = jax.devices()[0].device_kind
     print(f"\n`{suite}`, timed on {device} with jax {jax.__version__}. A copy moves {bandwidth / 1e12:.2f} TB/s.\n")
-    print_header("Workload", "fusion, µs", "Speed-up over jax.jit", "Over torch.compile", "Share of copy", "Error")
+    rivals = "Speed-up over jax.jit", "Over torch.compile", "Over cuDNN attention"
+    print_header("Workload", "fusion, µs", *rivals, "Share of copy", "Error")
     times = []
     for workload in workloads:
         times.append(timed := measure.time(workload))
-        over_torch = f"{timed.torch / timed.ours:.2f}x" if timed.torch else "not run"
+        ratios = (
+            f"{rival / timed.ours:.2f}x" if rival else "not run" for rival in (timed.xla, timed.torch, timed.cudnn)
+        )
         share = f"{workload.floor / timed.ours / bandwidth:.0%}"
         error = f"{timed.error:.0e}" + ("" if timed.error <= MOST_ERROR else " WRONG")
-        print_row(workload.name, f"{timed.ours * 1e6:.0f}", f"{timed.xla / timed.ours:.2f}x", over_torch, share, error)
+        print_row(workload.name, f"{timed.ours * 1e6:.0f}", *ratios, share, error)
     print(f"\nGeometric mean over jax.jit: {geometric_mean(t.xla / t.ours for t in times):.2f}x")
     if over_torch_all := [t.torch / t.ours for t in times if t.torch]:
         print(f"Geometric mean over torch.compile: {geometric_mean(over_torch_all):.2f}x")

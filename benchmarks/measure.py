@@ -1,6 +1,7 @@
 """One line of the benchmark: timed on a GPU, or counted from a compile for an absent H100."""
 
 import importlib.util
+import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -27,11 +28,12 @@ class Timed(NamedTuple):
     ours: float
     xla: float
     torch: float | None
+    cudnn: float | None
     error: float  # of our results against XLA's
 
 
 def count(workload: Workload) -> Counted:
-    ours = fusion.jit(workload.function, device="sm_90")
+    ours = fusion.jit(workload.function, device="sm_90", convolutions=True)
     fusions = ours.explain(*workload.arguments).fusions
     xla_cost, our_cost = (
         compiled_cost(compile_for_h100(f, *workload.arguments)) for f in (jax.jit(workload.function), ours)
@@ -41,10 +43,10 @@ def count(workload: Workload) -> Counted:
 
 def time(workload: Workload) -> Timed:
     arguments = random_arguments(workload)
-    ours, xla = fusion.jit(workload.function), jax.jit(workload.function)
+    ours, xla = fusion.jit(workload.function, convolutions=True), jax.jit(workload.function)
     error = relative_error(ours(*arguments), xla(*arguments))
     our_time, xla_time = (seconds_per_call(lambda f=f: f(*arguments), jax.block_until_ready) for f in (ours, xla))
-    return Timed(our_time, xla_time, _time_torch(workload, arguments), error)
+    return Timed(our_time, xla_time, _time_torch(workload, arguments), _time_cudnn(workload, arguments), error)
 
 
 def copy_bandwidth() -> float:
@@ -75,8 +77,19 @@ def _relative_error(got: jax.Array, want: jax.Array) -> jax.Array:
     return jnp.sqrt(jnp.square(got - want).sum() / jnp.square(want).sum())
 
 
+def _time_cudnn(workload: Workload, arguments: Sequence[jax.Array]) -> float | None:
+    if not workload.cudnn_twin:
+        return None
+    try:
+        compiled = jax.jit(workload.cudnn_twin).lower(*arguments).compile()
+    except (NotImplementedError, RuntimeError, ValueError) as error:  # it has only some variants, on some GPUs
+        print(f"cuDNN cannot run {workload.name}: {error}", file=sys.stderr)
+        return None
+    return seconds_per_call(lambda: compiled(*arguments), jax.block_until_ready)
+
+
 def _time_torch(workload: Workload, arguments: Sequence[jax.Array]) -> float | None:
-    if not importlib.util.find_spec("torch"):
+    if not workload.torch_twin or not importlib.util.find_spec("torch"):
         return None
     import torch
 

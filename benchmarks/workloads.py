@@ -13,7 +13,8 @@ class Workload(NamedTuple):
     name: str
     function: Callable[..., Any]
     arguments: tuple[jax.ShapeDtypeStruct, ...]
-    torch_twin: str  # the function of benchmarks.torch_twins that computes the same
+    torch_twin: str | None = None  # the function of benchmarks.torch_twins that computes the same
+    cudnn_twin: Callable[..., Any] | None = None  # the same, rewritten by the user to call cuDNN
 
     @property
     def floor(self) -> int:
@@ -65,6 +66,33 @@ def gradients(function: Callable[..., jax.Array], cotangent: jax.Array, *argumen
     return jax.vjp(function, *arguments)[1](cotangent)
 
 
+def biased_attention(q: jax.Array, k: jax.Array, v: jax.Array, bias: jax.Array) -> jax.Array:
+    scores = jnp.matmul(q, k.mT, preferred_element_type=jnp.float32) * q.shape[-1] ** -0.5
+    return nn.softmax(scores + bias).astype(v.dtype) @ v
+
+
+def biased_attention_in_cudnn(q: jax.Array, k: jax.Array, v: jax.Array, bias: jax.Array) -> jax.Array:
+    heads_last = (x.swapaxes(1, 2) for x in (q, k, v))
+    return nn.dot_product_attention(*heads_last, bias[None], implementation="cudnn").swapaxes(1, 2)
+
+
+def grouped_layer(images: jax.Array, filters: jax.Array, bias: jax.Array, stride: int) -> jax.Array:
+    options = {"dimension_numbers": ("NHWC", "HWIO", "NHWC"), "feature_group_count": len(bias) // filters.shape[2]}
+    return nn.relu(jax.lax.conv_general_dilated(images, filters, (stride, stride), ((1, 1), (1, 1)), **options) + bias)
+
+
+def _library_attention(name: str, queries: tuple[int, ...], keys: tuple[int, ...], **options: Any) -> Workload:
+    function = partial(nn.dot_product_attention, **options)
+    arguments = _bf16(*queries), _bf16(*keys), _bf16(*keys)
+    return Workload(name, function, arguments, cudnn_twin=partial(function, implementation="cudnn"))
+
+
+def _resnext_layer(side: int, channels: int, stride: int) -> Workload:
+    arguments = _f32(64, side, side, channels), _f32(3, 3, channels // 32, channels), _f32(channels)
+    name = f"{side}x{side}x{channels}" + f", stride {stride}" * (stride > 1)
+    return Workload(name, partial(grouped_layer, stride=stride), arguments)
+
+
 def _bf16(*dims: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(dims, jnp.bfloat16)
 
@@ -107,5 +135,27 @@ SUITES = {
         Workload(
             "group norm + silu", group_norm_silu, (_bf16(32, 64, 64, 512), _f32(512), _f32(512)), "group_norm_silu"
         ),
+    ],
+    "attention": [
+        _library_attention("causal attention 4096", (4, 4096, 16, 128), (4, 4096, 16, 128), is_causal=True),
+        Workload(
+            "biased attention 1024",
+            biased_attention,
+            (*[_bf16(16, 16, 1024, 64)] * 3, _bf16(16, 1024, 1024)),
+            cudnn_twin=biased_attention_in_cudnn,
+        ),
+        _library_attention(
+            "grouped heads, window of 1024",
+            (2, 4096, 32, 128),
+            (2, 4096, 8, 128),
+            is_causal=True,
+            local_window_size=(1023, 0),
+        ),
+        _library_attention("one query, 32768 keys", (4, 1, 32, 128), (4, 32768, 8, 128)),
+    ],
+    # The seven distinct 3x3 layers of ResNeXt-50 (32x4d), on 64 images, with a bias and a ReLU.
+    "convolutions": [
+        _resnext_layer(*layer)
+        for layer in ((56, 128, 1), (56, 256, 2), (28, 256, 1), (28, 512, 2), (14, 512, 1), (14, 1024, 2), (7, 1024, 1))
     ],
 }

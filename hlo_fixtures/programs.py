@@ -76,6 +76,21 @@ def transformer_block(x: jax.Array, weights: dict[str, jax.Array]) -> jax.Array:
     return x + hidden @ weights["down"]
 
 
+def causal_attention(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+    return jax.nn.dot_product_attention(q, k, v, is_causal=True)
+
+
+def grouped_convolution(images: jax.Array, filters: jax.Array, bias: jax.Array, cotangent: jax.Array) -> Any:
+    """A layer with three groups, and its gradients."""
+
+    def layer(images: jax.Array, filters: jax.Array) -> jax.Array:
+        options = {"dimension_numbers": ("NHWC", "HWIO", "NHWC"), "feature_group_count": 3}
+        return jax.nn.relu(jax.lax.conv_general_dilated(images, filters, (2, 1), "SAME", **options) + bias)
+
+    activations, backward = jax.vjp(layer, images, filters)
+    return activations, *backward(cotangent)
+
+
 _BLOCK_WEIGHTS = {
     **{name: f32(768) for name in ("scale1", "bias1", "scale2", "bias2")},
     "qkv": bf16(768, 2304),
@@ -96,6 +111,8 @@ PROGRAMS: dict[str, tuple[Callable[..., Any], tuple[Any, ...]]] = {
     "group_norm": (group_norm, (f32(2, 3, 5, 16), f32(16))),
     "cross_entropy_grad": (jax.value_and_grad(cross_entropy), (bf16(9, 101), jax.ShapeDtypeStruct((9,), jnp.int32))),
     "softmax_in_loop": (softmax_in_loop, (f32(4, 10),)),
+    "causal_attention": (causal_attention, (bf16(1, 150, 4, 24), bf16(1, 150, 2, 24), bf16(1, 150, 2, 24))),
+    "grouped_convolution": (grouped_convolution, (f32(2, 8, 5, 12), f32(3, 3, 4, 6), f32(6), f32(2, 4, 5, 6))),
     "transformer_block": (transformer_block, (bf16(8, 1024, 768), _BLOCK_WEIGHTS)),
 }
 

@@ -5,6 +5,7 @@ import csv
 import pytest
 
 import fusion
+from fusion.match.matcher import Scope
 from fusion.passes.pipeline import plan_module
 from fusion.runtime.interpret import interpret
 from fusion.runtime.verify import verify_plan
@@ -48,8 +49,18 @@ def test_a_tiny_model_verifies_and_keeps_its_values(tiny):
 
 def test_every_reduction_of_gpt2_fuses(request):
     report = fusion.explain(fusion.load(request.config.getoption("--corpus") / "models/hf_gpt2_fwd_f32_tiny.hlo"))
-    assert sorted(entry.pattern for entry in report.fusions) == ["layer-norm"] * 5 + ["softmax"] * 2
+    assert sorted(entry.pattern for entry in report.fusions) == ["attention"] * 2 + ["layer-norm"] * 5
     assert report.missed == []
+
+
+@pytest.mark.parametrize("device", ["sm_90", "gfx942"])
+@pytest.mark.parametrize("size", ["tiny", "full"])
+def test_a_grouped_convolution_and_its_gradients_fuse_and_verify(size, device, request):
+    module = fusion.load(request.config.getoption("--corpus") / f"models/linen_groupconv_grad_f32_{size}.hlo")
+    plan = plan_module(module, fusion.get_device(device), scope=Scope(convolutions=True))
+    assert [each.pattern for each in plan.fusions] == ["convolution"] * 3
+    assert {"add", "maximum"} <= {instruction.opcode for instruction in plan.fusions[0].match.covered}
+    assert mismatches(plan) == []
 
 
 def test_every_diamond_of_a_full_model_fuses(full):

@@ -11,6 +11,7 @@ from fusion.runtime.verify import verify_plan
 from fusion.schedule.schedule import Kind
 from tests.kernels import kernel_of
 from tests.modules import assert_same_values
+from tests.products.checks import EVERYTHING
 
 ROOT = Path(__file__).parents[1]
 FIXTURES = ROOT / "hlo_fixtures"
@@ -24,17 +25,17 @@ def load(name):
 
 @pytest.mark.parametrize("name", INPUTS)
 def test_the_rewritten_module(name, golden):
-    golden(FIXTURES / f"{name}.golden.hlo", str(fusion.rewrite(load(name), DEVICE)))
+    golden(FIXTURES / f"{name}.golden.hlo", str(fusion.rewrite(load(name), DEVICE, convolutions=True)))
 
 
 @pytest.mark.parametrize("name", [name for name in INPUTS if name != "transformer_block"])  # too big for a CPU
 def test_the_rewritten_module_gives_the_same_values(name):
-    assert_same_values(load(name), fusion.rewrite(load(name), DEVICE))
+    assert_same_values(load(name), fusion.rewrite(load(name), DEVICE, convolutions=True))
 
 
 @pytest.mark.parametrize("name", INPUTS)
 def test_the_kernels_verify(name):
-    verdicts = list(verify_plan(plan_module(load(name), fusion.get_device()), interpret))
+    verdicts = list(verify_plan(plan_module(load(name), fusion.get_device(), scope=EVERYTHING), interpret))
     assert bool(verdicts) == (name != "wrong_axis")
     assert [verdict.mismatch for _, verdict in verdicts if verdict.mismatch] == []
 
@@ -46,8 +47,10 @@ def test_the_kernels_verify(name):
         ("rms_norm_backward", Kind.RESIDENT),
         ("softmax", Kind.STREAMED),
         ("layer_norm", Kind.SPLIT),
+        ("causal_attention", Kind.STREAMED),
+        ("grouped_convolution", Kind.STREAMED),
     ],
 )
 def test_the_emitted_source(name, kind, golden):
-    (found,) = plan_module(load(name), DEVICE, kind).fusions
+    found = plan_module(load(name), DEVICE, kind, EVERYTHING).fusions[0]
     golden(FIXTURES / f"{name}.{kind}.golden.txt", kernel_of(found, DEVICE).source)

@@ -3,7 +3,7 @@
 import argparse
 import json
 
-from fusion.cli.common import add_file, chosen_device
+from fusion.cli.common import add_file, chosen_device, chosen_scope
 from fusion.cli.progress import with_progress
 from fusion.inputs.load import load
 from fusion.passes.pipeline import plan_module
@@ -24,7 +24,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     if not arguments.device:
         device = chosen_device(arguments, gpu.attached_architecture())
-    plan = plan_module(module, device)
+    plan = plan_module(module, device, scope=chosen_scope(arguments))
     if not plan.fusions and not arguments.json:
         print("Nothing fuses, so there is nothing to compare; `fusion explain` says why.")
         return 0

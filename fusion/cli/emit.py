@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from fusion.cli.common import add_file, chosen_device
+from fusion.cli.common import add_file, chosen_device, chosen_scope
 from fusion.cli.files import write_file
 from fusion.cli.progress import with_progress
 from fusion.emit.emitter import emit_kernel
@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     device = chosen_device(arguments)
-    fusions = plan_module(load(arguments.file), device).fusions
+    fusions = plan_module(load(arguments.file), device, scope=chosen_scope(arguments)).fusions
     if not fusions:
         print("Nothing fuses; `fusion explain` says why.", file=sys.stderr)
     stages: dict[str, dict[str, str]] = {}  # identical layers compile once

@@ -5,7 +5,7 @@ import os
 import sys
 from pathlib import Path
 
-from fusion.cli.common import CHECK_FAILED, add_file, chosen_device
+from fusion.cli.common import CHECK_FAILED, add_file, chosen_device, chosen_scope
 from fusion.cli.files import write_file
 from fusion.hlo.errors import FusionError
 from fusion.inputs.load import load
@@ -34,7 +34,7 @@ def run(arguments: argparse.Namespace) -> int:
     device, page = chosen_device(arguments), arguments.html
     if page and os.path.realpath(page) == os.path.realpath(arguments.file):
         raise FusionError(f"--html {page} would replace the input")
-    report = explain(load(arguments.file), device)
+    report = explain(load(arguments.file), device, **chosen_scope(arguments)._asdict())
     if page:
         write_file(page, report.to_html())
     if arguments.json:

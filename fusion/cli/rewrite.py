@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from fusion.cli.common import add_file, chosen_device, print_listing
+from fusion.cli.common import add_file, chosen_device, chosen_scope, print_listing
 from fusion.cli.files import write_file
 from fusion.inputs.load import load
 from fusion.passes.pipeline import PASSES, run_passes
@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     passes = arguments.passes.replace(",", " ").split()
-    text = str(run_passes(load(arguments.file), chosen_device(arguments), passes))
+    text = str(run_passes(load(arguments.file), chosen_device(arguments), passes, chosen_scope(arguments)))
     if arguments.output:
         write_file(arguments.output, text)
     else:

@@ -3,11 +3,11 @@
 import argparse
 from functools import partial
 
-from fusion.cli.common import CHECK_FAILED, add_file, chosen_device
+from fusion.cli.common import CHECK_FAILED, add_file, chosen_device, chosen_scope
 from fusion.cli.progress import with_progress
 from fusion.inputs.load import load
 from fusion.passes.pipeline import plan_module
-from fusion.report.report import tanh_entries
+from fusion.report.report import compute_types, tanh_entries
 from fusion.target.tanh import LIBRARY
 
 
@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     device = chosen_device(arguments)
-    plan = plan_module(load(arguments.file), device)
+    plan = plan_module(load(arguments.file), device, scope=chosen_scope(arguments))
     if not plan.fusions:
         print("Nothing fuses, so there is nothing to verify; `fusion explain` says why.")
         return 0
@@ -30,14 +30,15 @@ def run(arguments: argparse.Namespace) -> int:
     failures = 0
     verdicts = verify_plan(plan, partial(gpu.run_on_gpu, device=device) if on_gpu else interpret)
     for fusion, verdict in with_progress(verdicts, len(plan.fusions), "verifying"):
-        rows, columns = fusion.region.space
-        ran = f"{rows}" if verdict.rows == rows else f"{verdict.rows} of {rows}"
+        sizes = zip(verdict.space, fusion.region.space, strict=True)
+        rows, columns = (f"{ran}" if ran == whole else f"{ran} of {whole}" for ran, whole in sizes)
         outcome = (
             f"MISMATCH: {verdict.mismatch}" if verdict.mismatch else f"ok, at {verdict.worst:.0%} of the tolerance"
         )
         fast = [entry.path for entry in tanh_entries(fusion, device) if entry.path != LIBRARY.instruction]
+        fast += ["TF32"] * ("tf32" in compute_types(fusion, device))
         note = f" ({', '.join(fast)} modelled, not run)" if fast and not on_gpu else ""
-        print(f"{fusion.name}: {fusion.schedule.kind}, {ran} rows of {columns}: {outcome}{note}", flush=True)
+        print(f"{fusion.name}: {fusion.schedule.kind}, {rows} rows of {columns}: {outcome}{note}", flush=True)
         failures += bool(verdict.mismatch)
     where = f"on the attached {device.name}" if on_gpu else "in Triton's interpreter, not on a GPU"
     print(f"{len(plan.fusions) - failures} of {len(plan.fusions)} kernels match XLA. They ran {where}.")

@@ -69,6 +69,10 @@ class Code:
         self.line(f"{variable} = {expression}")
         return variable
 
+    def named(self, name: str, expression: str) -> str:
+        """Like `define`, unless the expression is a variable already."""
+        return expression if expression.isidentifier() else self.define(name, expression)
+
     @contextmanager
     def block(self, header: str) -> Iterator[None]:
         self.line(f"{header}:")

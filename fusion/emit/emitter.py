@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
+from fusion.emit.attention import attention_functions
+from fusion.emit.body import Setting
 from fusion.emit.code import Identifiers
-from fusion.emit.function import Setting
+from fusion.emit.convolution import convolution_functions
 from fusion.emit.helpers import helpers_for
-from fusion.emit.indexing import Indexing
 from fusion.emit.kernel import ENABLE_FP_FUSION, Buffer, Kernel, Launch
 from fusion.emit.loops import Loops
 from fusion.emit.operations import Operations
@@ -60,6 +61,14 @@ def _functions(
     results: Sequence[Buffer],
     names: Identifiers,
 ) -> list[tuple[Launch, list[str]]]:
+    floats = [result.shape.dtype for result in region.body.results if result.shape.dtype in dtypes.FLOATS]
+    operations = Operations(device, narrow_results=bool(floats) and set(floats) <= dtypes.NARROW_FLOATS)
+    read = dict(zip(region.body.parameters, operands, strict=True))
+    if region.products:
+        setting = Setting(
+            region, schedule, operations, read, dict(zip(region.body.results, results, strict=True)), names
+        )
+        return (convolution_functions if region.convolution else attention_functions)(label, setting)
     plan = Sweeps(region, online=schedule.kind is not Kind.RESIDENT)
     written: dict[Instruction, Buffer] = {}
     unfinished = []
@@ -70,11 +79,7 @@ def _functions(
         shape = Shape(reduce.shape.dtype, (schedule.partials(region, reduce), reduce.shape.size))
         written[reduce] = Buffer(names.fresh(reduce.name, "_partials_ptr"), shape)
         unfinished.append((reduce, buffer))
-    floats = [result.shape.dtype for result in region.body.results if result.shape.dtype in dtypes.FLOATS]
-    operations = Operations(device, narrow_results=bool(floats) and set(floats) <= dtypes.NARROW_FLOATS)
-    read = dict(zip(region.body.parameters, operands, strict=True))
-    setting = Setting(plan, schedule, operations, Indexing(region, schedule), read, written, names)
-    functions = Loops(label, setting).functions()
+    functions = Loops(label, Setting(region, schedule, operations, read, written, names), plan).functions()
     for reduce, buffer in unfinished:
         finish = _finishing_region(reduce, written[reduce].shape, buffer.shape.dtype)
         schedule = choose_schedule(finish, device)
@@ -125,7 +130,7 @@ def _launcher(operands: Sequence[Buffer], results: Sequence[Buffer], launches: S
     lines += [f'    {b.name} = allocate({b.shape.dims}, "{dtypes.numpy_name(b.shape.dtype)}")' for b in scratch]
     for launch in launches:
         config = launch.configs[0]
-        options = {**config.constants, "num_warps": config.tile.warps, "enable_fp_fusion": ENABLE_FP_FUSION}
+        options = {**config.constants, **config.options, "enable_fp_fusion": ENABLE_FP_FUSION}
         arguments = [buffer.name for buffer in launch.inputs + launch.outputs]
         arguments += [f"{key}={value}" for key, value in options.items()]
         lines.append(f"    {launch.function}[({config.programs},)]({', '.join(arguments)})")

@@ -25,6 +25,12 @@ def _minimum(a, b):
 
 
 @triton.jit
+def _finite_peak(running_max):
+    """Not -inf, or a block of nothing but -inf would give -inf - -inf."""
+    return _maximum(running_max, tl.full((), -3.4028234663852886e38, tl.float32))
+
+
+@triton.jit
 def _and(a, b):
     return a & b
 
@@ -134,6 +140,25 @@ def _f8_bits(
     if not SIGNED_ZERO:
         signed = tl.where(bits == 0, 0, signed)
     return signed.to(tl.uint8)
+
+
+@triton.jit
+def _cvt_tf32(x):
+    return tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [x], dtype=tl.float32, is_pure=True, pack=1)
+
+
+@triton.jit
+def _round_tf32(x):
+    """To nearest with ties away from zero, like NVIDIA's instruction."""
+    rounded = ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
+    return tl.where(x != x, float("nan"), rounded)
+
+
+@triton.jit
+def _unless_wrapped(low, high, least, greatest):
+    """The bounds of an integer, or none if it may have left its type's range."""
+    is_inside = (low >= least) & (high <= greatest)
+    return tl.where(is_inside, low, float("-inf")), tl.where(is_inside, high, float("inf"))
 
 
 @tl.core.extern

@@ -29,7 +29,12 @@ class Config(NamedTuple):
 
     @property
     def constants(self) -> dict[str, int]:
-        return {"ROWS": self.tile.rows, "COLUMNS": self.tile.columns}
+        sides = {"ROWS": self.tile.rows, "COLUMNS": self.tile.columns, "DEPTH": self.tile.depth}
+        return {name: size for name, size in sides.items() if size}
+
+    @property
+    def options(self) -> dict[str, int]:
+        return {"num_warps": self.tile.warps, "num_stages": self.tile.stages}
 
 
 @dataclass(frozen=True, slots=True)

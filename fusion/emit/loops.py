@@ -6,7 +6,9 @@ from functools import partial
 from typing import TypeVar
 
 from fusion.emit.accumulators import TILE, Accumulator, Context, accumulator_for, neutral
-from fusion.emit.function import Function, Setting
+from fusion.emit.body import Body, Setting
+from fusion.emit.function import Function
+from fusion.emit.indexing import Indexing
 from fusion.emit.kernel import Buffer, Config, Launch
 from fusion.emit.operations import fold
 from fusion.emit.partials import store_column_sum, store_segment_sum
@@ -15,7 +17,7 @@ from fusion.hlo.shape import Shape
 from fusion.match.axes import COLUMN, ROW
 from fusion.schedule.online import Fold
 from fusion.schedule.schedule import Kind, ceil_div, power_of_two_above
-from fusion.schedule.sweeps import Sweep
+from fusion.schedule.sweeps import Sweep, Sweeps
 
 Stored = TypeVar("Stored")
 
@@ -29,10 +31,10 @@ def _latest_first(values: Iterable[Stored]) -> list[Stored]:
 
 
 class Loops:
-    def __init__(self, name: str, setting: Setting) -> None:
+    def __init__(self, name: str, setting: Setting, plan: Sweeps) -> None:
         self._name, self._setting = name, setting
-        self._plan, self._schedule, self._indexing = setting.plan, setting.schedule, setting.indexing
-        self._region, self._space = setting.plan.region, setting.plan.region.space
+        self._plan, self._schedule, self._indexing = plan, setting.schedule, Indexing(setting.region, setting.schedule)
+        self._region, self._space = setting.region, setting.region.space
         self._summed_rows = self._region.summed_rows
         in_order = (value for value in self._region.body.instructions if value in setting.results)
         self._row_results = _latest_first(value for value in in_order if not self._region.keeps_columns(value))
@@ -41,7 +43,7 @@ class Loops:
         """Each launch, with the lines of its function's body."""
         if self._schedule.kind is Kind.SPLIT:
             return self._split()
-        function = Function(self._name, self._setting)
+        function = Function(Body(self._name, self._setting), self._plan, self._indexing)
         self._start(function, parts=1)
         (self._resident if self._schedule.kind is Kind.RESIDENT else self._streamed)(function)
         return [self._finished(function, parts=1)]
@@ -99,7 +101,7 @@ class Loops:
                 )
                 states[planned] = [Buffer(name, shape) for name in names]
                 for buffer, value in _latest_first(zip(states[planned], accumulator.collapse(), strict=True)):
-                    function.store(buffer, f"rows * {parts} + part", value, self._indexing.mask({ROW}))
+                    function.body.store(buffer, f"rows * {parts} + part", value, self._indexing.mask({ROW}))
             if sweep is sweeps[-1] and not sweep.folds:
                 for result in self._row_results:
                     function.store_result(result, "(part == 0)")
@@ -113,7 +115,7 @@ class Loops:
 
     def _resume(self, states: dict[Fold, list[Buffer]], parts: int) -> Function:
         """A function with `parts` programs per row, that can finish the reductions of earlier launches."""
-        function = Function(self._name, self._setting)
+        function = Function(Body(self._name, self._setting), self._plan, self._indexing)
         self._start(function, parts)
         self._define_rows(function)
         count = self._schedule.splits(self._space)
@@ -126,7 +128,7 @@ class Loops:
             state = [
                 function.code.define(
                     planned.reduce.name,
-                    function.load(buffer, f"rows * {count} + parts", mask, empty),
+                    function.body.load(buffer, f"rows * {count} + parts", mask, empty),
                     f"_{role}",
                 )
                 for buffer, (role, empty) in zip(buffers, accumulator.empty_state.items(), strict=True)
@@ -145,10 +147,10 @@ class Loops:
             accumulator.start()
         # Ask the cache to keep what the next sweep reads again.
         is_last = sweep is self._plan.sweeps[-1]
-        eviction = "" if len(self._plan.sweeps) == 1 else "evict_first" if is_last else "evict_last"
+        function.eviction = "" if len(self._plan.sweeps) == 1 else "evict_first" if is_last else "evict_last"
         with function.code.block(f"for start in range(0, {length}, COLUMNS)"):
             self._define_columns(function, first_column)
-            function.compute(sweep.inputs, eviction)
+            function.compute(sweep.inputs)
             for result in sweep.stores:
                 function.store_result(result)
             for reduce in sweep.column_sums:
@@ -217,4 +219,4 @@ class Loops:
         # A launch that only merges states has no loop to tune.
         tiles = self._schedule.tiles if parts == self._schedule.splits(self._space) else self._schedule.tiles[:1]
         configs = (Config(tile, self._schedule.row_groups(self._region, tile) * parts) for tile in tiles)
-        return function.launch(configs), function.code.lines
+        return function.body.finished(configs)

@@ -12,7 +12,7 @@ from fusion.match.axes import COLUMN, ROW, Digit, extent, flatten, storage_digit
 
 def store_column_sum(function: Function, reduce: Instruction, tile: str) -> None:
     """One row of partials for this program's rows, which differ only in the region's `summed_rows`."""
-    setting, region = function.setting, function.setting.plan.region
+    setting, region = function.setting, function.setting.region
     summed, rows = region.summed_rows, region.space.rows
     digits = storage_digits(reduce.shape, region.map_of(reduce))
     if extent([region.folded(reduce).rows], ROW) > summed.size:  # it removes the other digits too
@@ -20,14 +20,14 @@ def store_column_sum(function: Function, reduce: Instruction, tile: str) -> None
         digits = flatten([(Digit(ROW, rows // above, above), Digit(ROW, summed.stride)), digits])
     group = "program" if summed.size == rows else "chunk"
     width = extent([digits], ROW) * region.space.columns
-    offset = f"{group} * {width} + {setting.indexing.index(digits, row='first_row')}"
+    offset = f"{group} * {width} + {function.indexing.index(digits, row='first_row')}"
     total = fold(combiner_of(reduce), reduce.shape.dtype, tile, axis=0)
-    function.store(setting.results[reduce], offset, total, setting.indexing.mask({COLUMN}))
+    function.body.store(setting.results[reduce], offset, total, function.indexing.mask({COLUMN}))
 
 
 def store_segment_sum(function: Function, reduce: Instruction, first_column: str) -> None:
     """Folds a digit of the column index as far as it lies within a tile: GroupNorm's weight gradient."""
-    setting, region, code = function.setting, function.setting.plan.region, function.code
+    setting, region, code = function.setting, function.setting.region, function.code
     folded_rows, (digit,) = region.folded(reduce)
     size, stride = setting.schedule.segment(digit), digit.stride
     segments = f"tl.reshape({function.real_lanes(reduce)}, (ROWS, COLUMNS // {size * stride}, {size}, {stride}))"
@@ -38,5 +38,5 @@ def store_segment_sum(function: Function, reduce: Instruction, first_column: str
     unfolded = Digit(COLUMN, digit.size // size, size * stride)
     digits = flatten([folded_rows, (unfolded,), storage_digits(reduce.shape, region.map_of(reduce))])
     # A segment divides the row, so it is all padding or none.
-    mask = " & ".join(filter(None, [setting.indexing.mask({ROW}), f"({columns} < {region.space.columns})"]))
-    function.store(setting.results[reduce], setting.indexing.index(digits, column=columns), totals, mask)
+    mask = " & ".join(filter(None, [function.indexing.mask({ROW}), f"({columns} < {region.space.columns})"]))
+    function.body.store(setting.results[reduce], function.indexing.index(digits, column=columns), totals, mask)

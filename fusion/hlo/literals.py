@@ -20,13 +20,16 @@ def uniform_value(instruction: Instruction) -> Scalar | None:
 
 
 def splat_value(instruction: Instruction) -> Scalar | None:
-    """Like `uniform_value`, and also through views and exact converts."""
+    """Like `uniform_value`, and also through views and converts that keep the value."""
+    is_exact = True
     while instruction.opcode in opcodes.VIEWS or instruction.opcode == "convert":
         source, target = instruction.operands[0].shape.dtype, instruction.shape.dtype
-        if source != target and not (instruction.opcode == "convert" and dtypes.widens_exactly(source, target)):
+        if source != target and (instruction.opcode != "convert" or target == "f8e8m0fnu"):  # which has no zero
             return None
+        is_exact &= source == target or dtypes.widens_exactly(source, target)
         instruction = instruction.operands[0]
-    return uniform_value(instruction)
+    value = uniform_value(instruction)
+    return value if is_exact or value == 0 else None
 
 
 def is_elided(instruction: Instruction) -> bool:

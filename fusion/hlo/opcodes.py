@@ -20,6 +20,7 @@ ELEMENTWISE = UNARY | BINARY | TERNARY | {"bitcast-convert"}
 # Each element of the result is an element of the one operand.
 VIEWS = _names("bitcast broadcast reshape transpose")
 GENERATORS = _names("constant iota")
+PRODUCTS = _names("convolution dot")
 
 # Other data movement that XLA folds into the kernel of a neighbour.
 INDEXING = _names("concatenate dynamic-slice dynamic-update-slice gather pad reverse slice")
@@ -37,7 +38,8 @@ PURE = (
     | VIEWS
     | GENERATORS
     | INDEXING
-    | _names("convolution dot get-tuple-element reduce reduce-window scatter tuple")
+    | PRODUCTS
+    | _names("get-tuple-element reduce reduce-window scatter tuple")
 )
 
 

@@ -12,9 +12,9 @@ from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, 
 from numpy.typing import NDArray
 
 from fusion.hlo.ir import Instruction
-from fusion.jax_api.factors import Factors
-from fusion.jax_api.shard import RunKernel, Shard
+from fusion.jax_api.shard import RunKernel, Shard, precedence
 from fusion.match.axes import Digit, Digits
+from fusion.match.factors import Factors
 from fusion.match.region import Region
 from fusion.runtime import jax_internals
 from fusion.runtime.arrays import numpy_dtype
@@ -64,9 +64,7 @@ def run_on_automatic_mesh(region: Region, operands: Sequence[jax.Array], run_ker
         tilings = [
             _Tiling(factors.of_value(v), sharding, factors) for v, sharding in zip(values, proposed, strict=True)
         ]
-        # The largest value stays where it is, and XLA moves whatever disagrees with it.
-        leader = max(range(len(values)), key=lambda i: (values[i].shape.size, math.prod(tilings[i].counts.values())))
-        tiling = tilings[leader]
+        tiling = tilings[max(range(len(values)), key=lambda i: precedence(region, values[i], tilings[i].counts))]
         shardings = [tiling.sharding(factors.of_value(v), like) for v, like in zip(values, proposed, strict=True)]
         return (
             jax.sharding.AbstractMesh((tiling.devices,), (_DEVICES,)),

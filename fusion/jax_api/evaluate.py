@@ -11,10 +11,11 @@ from fusion.hlo import reducers
 from fusion.hlo.ir import Computation, Instruction
 from fusion.hlo.literals import uniform_value
 from fusion.hlo.reducers import combiner_of
+from fusion.jax_api.products import multiply
 from fusion.jax_api.translate import ELEMENTWISE, REDUCTIONS
 from fusion.runtime.arrays import numpy_dtype
 
-Fold = Callable[[Instruction, jax.Array], jax.Array]
+Fold = Callable[[Instruction, Sequence[jax.Array]], jax.Array]
 
 _LAX_NAMES = {opcode: name for name, opcode in ELEMENTWISE.items()} | {
     "add": "add",
@@ -29,12 +30,14 @@ def reduce_with(combiner: str, operand: jax.Array, axes: Sequence[int]) -> jax.A
     return reduced
 
 
-def fold_locally(reduce: Instruction, operand: jax.Array) -> jax.Array:
-    return reduce_with(combiner_of(reduce), operand, reduce.dimensions)
+def fold_locally(instruction: Instruction, operands: Sequence[jax.Array]) -> jax.Array:
+    if instruction.opcode == "reduce":
+        return reduce_with(combiner_of(instruction), operands[0], instruction.dimensions)
+    return multiply(instruction, *operands)
 
 
 def evaluate(body: Computation, operands: Sequence[jax.Array], fold: Fold = fold_locally) -> list[jax.Array]:
-    """`fold` reduces an operand as a `reduce` says, but for its initial value."""
+    """`fold` computes a `reduce` but for its initial value, and a product but for its rounding."""
     values = dict(zip(body.parameters, operands, strict=True))
     for instruction in body.instructions:
         if instruction.opcode not in ("parameter", "tuple"):
@@ -69,8 +72,10 @@ def _value(instruction: Instruction, inputs: list[jax.Array], fold: Fold) -> jax
             return jnp.where(inputs[0], inputs[1], inputs[2])
         case "compare":
             return _apply(attributes["direction"].lower(), *inputs)
+        case "dot" | "convolution":
+            return fold(instruction, inputs).astype(dtype)
         case "reduce":
-            folded = fold(instruction, inputs[0])
+            folded = fold(instruction, inputs[:1])
             if reducers.starts_neutral(instruction):
                 return folded
             return _apply(_LAX_NAMES[combiner_of(instruction)], inputs[1], folded)

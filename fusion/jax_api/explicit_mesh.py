@@ -1,6 +1,5 @@
 """A region on an explicit mesh, where each value's type says how it is sharded."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,9 +8,9 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from fusion.hlo.ir import Instruction
-from fusion.jax_api.factors import Factors
-from fusion.jax_api.shard import RunKernel, Shard
+from fusion.jax_api.shard import RunKernel, Shard, precedence
 from fusion.match.axes import Digit
+from fusion.match.factors import Factors
 from fusion.match.region import Region
 
 
@@ -50,8 +49,8 @@ def run_on_explicit_mesh(
     """The results have the shardings that the division gives them; the caller moves them if it wants others."""
     factors, parameters, results = Factors(region), region.body.parameters, region.body.results
     typed = zip([*parameters, *results], [*map(jax.typeof, operands), *result_types], strict=True)
-    candidates = [(value.shape.size, _MeshAxes(region, factors, value, aval.sharding)) for value, aval in typed]
-    _, division = max(candidates, key=lambda entry: (entry[0], math.prod(entry[1].counts.values())))
+    candidates = [(value, _MeshAxes(region, factors, value, aval.sharding)) for value, aval in typed]
+    _, division = max(candidates, key=lambda entry: precedence(region, entry[0], entry[1].counts))
     operand_specs = tuple(division.spec(factors.of_value(value)) for value in parameters)
     per_shard: Any = jax.shard_map(
         lambda *arrays: Shard(region, factors, division).run(arrays, run_kernel),

@@ -15,6 +15,8 @@ def overwritten_operands(
     region: Region, kernel: Kernel, device: Device, candidates: Iterable[tuple[int, int]]
 ) -> dict[Buffer, Buffer]:
     """For each result that can take an operand's buffer, that operand. Candidates are (operand, result) numbers."""
+    if region.products:  # their loads overlap, and they gain more from the autotuner, which cannot work in place
+        return {}
     parameters, chosen = region.body.parameters, dict[Buffer, Buffer]()
     for operand, result in candidates:
         read, written = kernel.operands[operand], kernel.results[result]

@@ -10,6 +10,7 @@ import jax
 from fusion.jax_api.fused_call import fused_call_p
 from fusion.jax_api.options import Options
 from fusion.jax_api.substitute import Substitution
+from fusion.match.matcher import Scope
 from fusion.report.report import Report, report_of
 from fusion.runtime import jax_internals
 from fusion.target.devices import Device, as_device
@@ -25,9 +26,11 @@ def jit(
     fast_math: bool = False,
     interpret: bool = False,
     strict: bool = False,
+    attention: bool = True,
+    convolutions: bool = False,
     **jax_jit_options: Any,
 ) -> Any:
-    """`jax.jit`, with softmaxes and norms as Triton kernels.
+    """`jax.jit`, with softmaxes, norms and attention as Triton kernels.
 
     Args:
         fn: the function. Without it, the result is a decorator.
@@ -35,18 +38,20 @@ def jit(
         fast_math: allow an approximate tanh.
         interpret: run the kernels in Triton's interpreter, on any platform. Slow; for checking values.
         strict: raise if a kernel does not compile. The default is to warn, and let XLA run that region.
+        attention: fuse a softmax with the dots on both sides of it, which moves a rounding.
+        convolutions: fuse channels-last convolutions with their epilogues, in place of the vendor's library.
         **jax_jit_options: passed to `jax.jit`.
 
     Returns:
         What `jax.jit` returns, with one more method: `explain(*args, **kwargs)` reports what fuses.
     """
+    scope = Scope(attention, convolutions)
     if fn is None:
-        return functools.partial(
-            jit, device=device, fast_math=fast_math, interpret=interpret, strict=strict, **jax_jit_options
-        )
+        flags = {"fast_math": fast_math, "interpret": interpret, "strict": strict, **scope._asdict()}
+        return functools.partial(jit, device=device, **flags, **jax_jit_options)
     if not callable(fn):
         raise TypeError(f"fusion.jit expects a callable, got {fn!r}")
-    options = Options(None if device is None else as_device(device), fast_math, interpret, strict)
+    options = Options(None if device is None else as_device(device), fast_math, interpret, strict, scope)
 
     @functools.wraps(fn, updated=())
     def carried(*args: Any, **kwargs: Any) -> Any:

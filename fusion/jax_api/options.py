@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from fusion.jax_api.canonical import CanonicalRegion
+from fusion.match.matcher import Scope
 from fusion.runtime import gpu
 from fusion.target.devices import Device, as_device
 
@@ -21,6 +22,7 @@ class Options:
     fast_math: bool
     interpret: bool
     strict: bool
+    scope: Scope
 
     def target(self) -> Device:
         return as_device(self.device or gpu.attached_architecture() or "sm_90", self.fast_math)

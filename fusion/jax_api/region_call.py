@@ -82,7 +82,7 @@ class RegionCall:
         return self.fusion.name
 
     def _run_kernel(self, region: Region, operands: Sequence[jax.Array]) -> list[jax.Array]:
-        source = next((reduce.source for reduce in self.fusion.match.reductions if reduce.source), None)
+        source = next((i.source for i in self.fusion.match.reductions or self.fusion.match.covered if i.source), None)
         keeps_results = len(region.body.results) == len(self.fusion.region.body.results)
         reusable = self.reusable if keeps_results else ()
         return run_region(self.fusion.pattern, region, operands, reusable, self.backend, source)

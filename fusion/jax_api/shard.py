@@ -10,14 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from fusion.hlo import reducers
+from fusion.hlo import opcodes, reducers
 from fusion.hlo.builder import Builder
 from fusion.hlo.ir import Instruction, integer_list
 from fusion.hlo.reducers import combiner_of
 from fusion.hlo.shape import Shape
 from fusion.jax_api.evaluate import evaluate, fold_locally, reduce_with
-from fusion.jax_api.factors import Factors
-from fusion.match.axes import COLUMN, ROW, AxisMap, Digit, Digits, Space, flatten
+from fusion.match.axes import ROW, AxisMap, Digit, Digits, flatten
+from fusion.match.factors import Factors
 from fusion.match.region import Region
 from fusion.runtime.arrays import numpy_dtype
 from fusion.schedule.schedule import ceil_div
@@ -48,11 +48,11 @@ class Shard:
         self._whole, self._factors, self._division = region, factors, division
         self._sizes = {factor: ceil_div(factor.size, count) for factor, count in division.counts.items()}
         self._iotas = [i for i in region.body.instructions if i.opcode == "iota" and self._divided(self._counted(i))]
-        # By name: the divided factors that a reduction removes.
+        # By name: the divided factors that a reduction or a product removes.
         self._reduced = {
-            i.name: self._divided(flatten(region.map_of(i.operands[0])[axis] for axis in i.dimensions))
+            i.name: [f for f in factors.of_value(i.operands[0]) if f in self._sizes and f not in factors.of_value(i)]
             for i in region.body.instructions
-            if i.opcode == "reduce"
+            if i.opcode == "reduce" or i.opcode in opcodes.PRODUCTS
         }
         self._originals = {instruction.name: instruction for instruction in region.body.instructions}
         self._local = self._local_region()
@@ -83,6 +83,8 @@ class Shard:
             # A shard may be left with one row of those that it sums, and so with nothing to fold.
             return not local.is_partial(reduce) or local.folded(reduce).has_partials(local.space, local.summed_rows)
 
+        if local.products:
+            return not any(self._reduced.values())
         reductions = (instruction for instruction in local.body.instructions if instruction.opcode == "reduce")
         return all(factor.axis == ROW for factor in self._sizes) and all(map(suits, reductions))
 
@@ -100,19 +102,22 @@ class Shard:
         whole = {value: self._combined(value, output) for value, output in zip(distinct, outputs, strict=True)}
         return [whole[v].astype(numpy_dtype(r.shape.dtype)) for v, r in zip(unrounded, body.results, strict=True)]
 
-    def _fold_across_devices(self, reduce: Instruction, operand: jax.Array) -> jax.Array:
-        axis_map = self._whole.map_of(self._originals[reduce.name].operands[0])
-        for axis in reduce.dimensions:
-            if self._padded(self._divided(axis_map[axis])):
-                neutral = np.array(reducers.neutral_value(combiner_of(reduce), reduce.shape.dtype), operand.dtype)
-                is_real = lax.broadcast_in_dim(self._is_real(axis_map[axis]), operand.shape, [axis])
-                operand = jnp.where(is_real, operand, neutral)
-        return self._combined(reduce, fold_locally(reduce, operand))
+    def _fold_across_devices(self, instruction: Instruction, operands: Sequence[jax.Array]) -> jax.Array:
+        real, removed = list(operands), self._reduced[instruction.name]
+        for number, value in enumerate(self._originals[instruction.name].operands[: len(real)]):
+            for axis, digits in enumerate(self._whole.map_of(value)):
+                if self._padded([factor for factor in self._divided(digits) if factor in removed]):
+                    neutral = np.array(
+                        reducers.neutral_value(_combiner(instruction), value.shape.dtype), real[number].dtype
+                    )
+                    is_real = lax.broadcast_in_dim(self._is_real(digits), real[number].shape, [axis])
+                    real[number] = jnp.where(is_real, real[number], neutral)
+        return self._combined(instruction, fold_locally(instruction, real))
 
     def _combined(self, value: Instruction, partial: jax.Array) -> jax.Array:
         if not (factors := self._reduced.get(value.name)):
             return partial
-        combiner, peers = combiner_of(value), self._division.peers(factors)
+        combiner, peers = _combiner(value), self._division.peers(factors)
         if collective := _ALL_REDUCES.get(combiner):
             return collective(partial, **peers)
         if value.shape.dtype == "pred":
@@ -140,9 +145,8 @@ class Shard:
                 copy.opcode, copy.operands = "broadcast", (positions,)
                 copy.attributes = {"dimensions": integer_list([axis])}
             builder.keep(copy)
-        space = Space(*(self._factors.shrunk(Digit(a, whole.space.length(a)), self._sizes).size for a in (ROW, COLUMN)))
         body = replace(whole.body, instructions=builder.instructions, root=new[whole.body.root])
-        return replace(whole, space=space, body=body, maps=maps)
+        return replace(whole, space=self._factors.shrunk_space(self._sizes), body=body, maps=maps)
 
     def _shrunk(self, digits: Digits) -> Digits:
         shrunk = (self._factors.shrunk(digit, self._sizes) for digit in digits)
@@ -174,3 +178,18 @@ class Shard:
 
     def _is_real(self, digits: Digits) -> jax.Array:
         return jnp.stack([coordinate < piece.size for piece, coordinate in self._coordinates(digits)]).all(axis=0)
+
+
+def _combiner(instruction: Instruction) -> str:
+    return combiner_of(instruction) if instruction.opcode == "reduce" else "add"
+
+
+def precedence(region: Region, value: Instruction, counts: Mapping[Digit, int]) -> tuple[int, ...]:
+    """The value with the most stays where it is, and XLA moves whatever disagrees with it.
+
+    That is the largest. The largest array of a product may be one that devices share, such as one head of keys.
+    """
+    shards = math.prod(counts.values())
+    if region.products:
+        return shards, region.space.covers_rows(region.map_of(value)), value.shape.size
+    return value.shape.size, shards

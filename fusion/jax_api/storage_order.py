@@ -49,7 +49,7 @@ def _best_order(
     region: Region, result: Instruction, variables: Sequence[jex.Var], readers: Mapping[jex.Var, list[jex.JaxprEqn]]
 ) -> Order | None:
     """None for row-major. The minor axis always stays, so that no reader loses its contiguous accesses."""
-    if not region.space.is_full(region.map_of(result)):
+    if region.products or not region.space.is_full(region.map_of(result)):
         return None
     wanted: set[Order | None] = set()
     for variable in variables:
@@ -58,7 +58,7 @@ def _best_order(
                 # XLA transposes a product's operand unless its batch axes come first.
                 batch = reader.params["dimension_numbers"][1][reader.invars[0] is not variable]
                 wanted.add((*batch, *(axis for axis in range(result.shape.rank) if axis not in batch)))
-            elif reader.primitive is not region_p:
+            elif reader.primitive is not region_p or reader.params["call"].fusion.region.convolution:
                 return None
     order, *others = wanted or {_like_an_operand(region, result)}
     return order if order and not others and order[-1] == max(order) and order != tuple(sorted(order)) else None

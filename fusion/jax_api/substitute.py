@@ -31,7 +31,7 @@ class Substitution:
     def __init__(self, options: Options, devices: int | None) -> None:
         """`devices` is how many the program runs on; None before lowering."""
         self._options, self._backend, self._devices = options, options.backend(), devices
-        self.plan = Plan(self._backend.device)
+        self.plan = Plan(self._backend.device, scope=options.scope)
 
     def apply(self, closed: Any, donated: Collection[int] | None = None) -> Any:
         """Takes an open or a closed jaxpr, and returns the same object if nothing in it fuses.
@@ -72,7 +72,9 @@ class Substitution:
                 producers |= dict.fromkeys(kernel.outvars, kernel)
             else:
                 self.plan.fusions.remove(fusion)
-                self.plan.missed += [Missed(reduce, _NO_ROUTE) for reduce in fusion.match.reductions]
+                self.plan.missed += [
+                    Missed(i, _NO_ROUTE) for i in fusion.match.covered if self.plan.scope.accounts_for(i)
+                ]
         return _in_order(equations, producers)
 
     def _kernel_equation(

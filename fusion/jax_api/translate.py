@@ -14,6 +14,7 @@ from fusion.hlo.ir import Computation, Instruction, integer_list
 from fusion.hlo.literals import format_scalar
 from fusion.hlo.shape import Shape
 from fusion.jax_api.flatten import Atom
+from fusion.jax_api.products import convolution_attributes, dot_attributes
 from fusion.match.picks import CLAMPS_INDICES, FILLS_WITH_NAN
 from fusion.runtime import jax_internals
 from fusion.runtime.arrays import numpy_dtype
@@ -192,6 +193,14 @@ class Translation:
             reduce = add("reduce", *operands, start, dimensions=integer_list(params["axes"]))
             reduce.called = {"to_apply": (reducers.make_reducer(REDUCTIONS[name], shape.dtype),)}
             return reduce
+        if name == "slice":
+            steps = params["strides"] or [1] * shape.rank
+            bounds = zip(params["start_indices"], params["limit_indices"], steps, strict=True)
+            return add("slice", *operands, slice="{" + ", ".join("[{}:{}:{}]".format(*each) for each in bounds) + "}")
+        if name == "dot_general":
+            return add("dot", *operands, **dot_attributes(params))
+        if name == "conv_general_dilated" and shape.rank <= 12:  # HLO has ten labels for spatial axes
+            return add("convolution", *operands, **convolution_attributes(params, operands[1].shape.dims))
         if name == "gather" and (attributes := _gather_attributes(params, operands[1].shape)):
             return add("gather", *operands, **attributes)
         if name == "scatter-add" and (attributes := _scatter_attributes(params, operands[1].shape)):

@@ -2,7 +2,7 @@
 
 The space has two flat axes: `row` runs over all parallel axes and `column` over all reduced ones. Each
 dimension of a value is a list of digits of those two indices, so reshape, broadcast, transpose and layout
-only regroup digits.
+only regroup digits. A region with a matrix product has further axes, which only its operands and results run along.
 """
 
 import math
@@ -13,6 +13,8 @@ from fusion.hlo.ir import Instruction
 from fusion.hlo.shape import Shape
 
 ROW, COLUMN = "row", "column"
+DEPTH = "depth"  # what a product sums over to make an element of the row: a head of queries and keys
+WIDTH = "width"  # what takes the row's place once a dot has contracted it: a head of values
 OPEN = "open"  # a broadcast added it, and no consumer has placed it yet
 
 
@@ -31,9 +33,6 @@ AxisMap = tuple[Digits, ...]  # one entry per dimension; a dimension of size 1 h
 class Space(NamedTuple):
     rows: int
     columns: int
-
-    def length(self, axis: str) -> int:
-        return self.rows if axis == ROW else self.columns
 
     def covers_rows(self, axis_map: AxisMap) -> bool:
         return extent(axis_map, ROW) == self.rows
@@ -87,6 +86,13 @@ def split(digits: Digits, dims: Sequence[int]) -> AxisMap | None:
 def storage_digits(shape: Shape, axis_map: AxisMap) -> Digits:
     """The digits of an element's offset in memory."""
     return flatten(axis_map[axis] for axis in shape.major_to_minor)
+
+
+def laid_over(axis: str, dims: Sequence[int]) -> AxisMap:
+    """The map of dimensions that together run over one axis, in order."""
+    axis_map = split((Digit(axis, math.prod(dims)),), dims)
+    assert axis_map is not None
+    return axis_map
 
 
 def reduced_map(kept: AxisMap, dims: Sequence[int], axes: Sequence[int], columns: int) -> AxisMap | None:

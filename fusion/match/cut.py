@@ -1,12 +1,9 @@
-"""Cutting a grown region out: which members stay, which values leave it, and its body."""
+"""Cutting a grown region out: which members stay, and which values leave it."""
 
-from fusion.hlo import reducers
-from fusion.hlo.builder import Builder
+from fusion.hlo import opcodes, reducers
 from fusion.hlo.ir import Instruction, post_order
-from fusion.hlo.literals import format_scalar, uniform_value
-from fusion.match.axes import AxisMap
+from fusion.match.body import Piece, cut_out, read_outside
 from fusion.match.growth import Growth
-from fusion.match.region import Region
 from fusion.match.roles import Roles, Use
 
 _MOST_REDONE_OUTSIDE = 10  # instructions, for one value
@@ -32,20 +29,12 @@ class Cut:
     def results(self) -> list[Instruction]:
         """The members that the rest of the computation reads."""
         members = [instruction for instruction in self._in_order if instruction in self._members]
-        inside = {use[0] for use in self._trace(members) if self._behind(use) is not None}
-        # A recomputed instruction with a user outside stays outside too, and reads its operands there.
-        read_outside: set[Instruction] = set()
-        for value in sorted(inside, key=self._graph.position.__getitem__, reverse=True):
-            if value is self._graph.root or any(
-                user not in inside or (user in read_outside and user not in self._members)
-                for user in self._graph.users[value]
-            ):
-                read_outside.add(value)
+        leaving = read_outside(map(self._use, members), self._behind, self._members, self._graph)
         intermediates = {source for member in members for source in self._inner_sources(member)}
         under_extremum = set(post_order(filter(_is_extremum, members), self._inner_sources))
         results: dict[Instruction, None] = {}
         for member in members:
-            if member in read_outside:
+            if member in leaving:
                 instead = None
                 if member in intermediates:
                     instead = self._redone_from(member, results, under_extremum, member.shape.bytes)
@@ -54,38 +43,17 @@ class Cut:
                 results |= dict.fromkeys([member] if instead is None else instead)
         return sorted(results, key=self._graph.position.__getitem__)
 
-    def region(self, results: list[Instruction]) -> tuple[Region, list[Instruction], list[Instruction]]:
-        """The region that computes `results`, its operands, and the instructions that it covers."""
-        builder = Builder()
-        copies: dict[Use, Instruction] = {}
-        maps: dict[str, AxisMap] = {}
-        operands: list[Instruction] = []
-        covered: dict[Instruction, None] = {}
-        for use in sorted(self._trace(results), key=lambda use: self._graph.position[use[0]]):
-            instruction, axis_map = use
-            if (behind := self._behind(use)) is None:
-                copy = builder.parameter(len(operands), instruction.shape, instruction.name)
-                operands.append(instruction)
-            elif instruction.opcode == "constant" and instruction.shape.dims:
-                value = uniform_value(instruction)
-                assert value is not None
-                scalar = builder.scalar(instruction.shape.dtype, format_scalar(value))
-                maps[scalar.name] = ()
-                copy = builder.add("broadcast", instruction.shape, scalar, name=instruction.name, dimensions="{}")
-            else:
-                copy = builder.keep(instruction.rewired({earlier[0]: copies[earlier] for earlier in behind}))
-                copy.name = builder.names.fresh(instruction.name)
-            if behind is not None and instruction not in self._roles.helpers:
-                covered[instruction] = None
-            copies[use], maps[copy.name] = copy, axis_map
-        body = builder.build("region", *(copies[self._use(result)] for result in results))
-        return Region(self._space, body, maps), operands, list(covered)
+    def piece(self, results: list[Instruction]) -> Piece:
+        return cut_out(self._space, [self._use(result) for result in results], self._behind, self._roles)
 
     def _only_feeds_loops(self, value: Instruction) -> bool:
         """Whether its users could all have joined a region, only not this one."""
         users = self._graph.users
         readers = post_order([value], lambda i: users[i] if i is value or self._roles.is_recomputed(i) else ())
-        return all(i.shape.size <= value.shape.size and not self._roles.obstacle(i) for i in readers)
+        return all(
+            i.shape.size <= value.shape.size and i.opcode not in opcodes.PRODUCTS and not self._roles.obstacle(i)
+            for i in readers
+        )
 
     def _redone_from(
         self, value: Instruction, results: dict[Instruction, None], under_extremum: set[Instruction], most_bytes: int
@@ -120,13 +88,9 @@ class Cut:
         return [source for source in self._sources(member) if source in self._growth.members]
 
     def _behind(self, use: Use) -> list[Use] | None:
-        """The operands of a use that the region computes; None for one that it loads."""
         if use[0] in self._members and use == self._use(use[0]):
             return self._growth.members[use[0]].uses
         return self._roles.recomputed_from(*use, self._space.rows)
-
-    def _trace(self, members: list[Instruction]) -> list[Use]:
-        return list(post_order(map(self._use, members), lambda use: self._behind(use) or []))
 
 
 def _is_extremum(instruction: Instruction) -> bool:

@@ -38,9 +38,7 @@ class Growth:
         self._downstream = Downstream(self._graph)
         self._consumers: list[tuple[int, AxisMap]] = []  # positions, earliest first
         self._producers: list[int] = []  # negated positions, so the latest comes first
-        kept = axes.split((Digit(ROW, self.space.rows),), seed.shape.dims)
-        assert kept is not None
-        self._try_producer(seed, kept)
+        self._try_producer(seed, axes.laid_over(ROW, seed.shape.dims))
         while len(self.members) < MOST_MEMBERS and (self._consumers or self._producers):
             if self._consumers:
                 position, operand_map = heapq.heappop(self._consumers)

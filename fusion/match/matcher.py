@@ -1,62 +1,95 @@
 """Finds the regions of a computation, and accounts for every other reduction."""
 
+from typing import NamedTuple
+
 from fusion.hlo.ir import Computation, Instruction
+from fusion.match.attention import AttentionFinder
+from fusion.match.body import Piece
+from fusion.match.convolutions import match_convolution
 from fusion.match.cut import Cut
 from fusion.match.dataflow import Dataflow
 from fusion.match.diamonds import NO_DIAMOND, DiamondFinder
 from fusion.match.growth import Growth
-from fusion.match.picks import restate_picks
 from fusion.match.region import Match
 from fusion.match.remarks import Code, Missed, Obstacle, axis_mismatch
+from fusion.match.restate import restate
 from fusion.match.roles import Roles
 from fusion.target.support import Predicate
 
 
-def find_regions(computation: Computation, is_supported: Predicate) -> tuple[list[Match], list[Missed]]:
+class Scope(NamedTuple):
+    """Which matrix products regions may take in."""
+
+    attention: bool = True
+    convolutions: bool = False
+
+    def accounts_for(self, instruction: Instruction) -> bool:
+        """Whether it has to be either fused or listed as missed."""
+        if instruction.opcode == "reduce":  # one over axes of size 1 only is a reshape
+            return any(instruction.operands[0].shape.dims[axis] != 1 for axis in instruction.dimensions)
+        return self.convolutions and instruction.opcode == "convolution"
+
+
+DEFAULT_SCOPE = Scope()
+
+
+def find_regions(
+    computation: Computation, is_supported: Predicate, scope: Scope = DEFAULT_SCOPE
+) -> tuple[list[Match], list[Missed]]:
     """Disjoint regions that can all run as kernels, holding only what `is_supported` accepts."""
-    reductions = {i.name: i for i in computation.instructions if is_real_reduction(i)}
-    if not reductions:
+    candidates = {i.name: i for i in computation.instructions if scope.accounts_for(i)}
+    if not candidates:
         return [], []
     originals = {instruction.name: instruction for instruction in computation.instructions}
-    restated, helpers = restate_picks(computation, is_supported)
+    restated, helpers = restate(computation, is_supported)
     graph = Dataflow(restated)
-    roles = Roles(restated, graph, helpers, is_supported)
-    finder = DiamondFinder(restated, roles)
+    search = _Search(restated, Roles(restated, graph, helpers, is_supported), scope)
     matches: list[tuple[int, Match]] = []
     obstacles: dict[str, Obstacle] = {}
-    seeds = [instruction for instruction in restated.instructions if instruction.name in reductions]
+    seeds = [instruction for instruction in restated.instructions if instruction.name in candidates]
     # The largest first, so that a small diamond does not take the row arithmetic that a large one needs.
-    for seed in sorted(seeds, key=lambda reduce: -reduce.operands[0].shape.size):
+    # Convolutions last, so that an epilogue takes nothing from a norm.
+    for seed in sorted(seeds, key=lambda seed: -seed.operands[0].shape.size if seed.opcode == "reduce" else 1):
         if seed in graph.claimed or not graph.is_live(seed):
             continue
-        if isinstance(way_back := finder.way_back(seed), Obstacle):
-            obstacles[seed.name] = way_back
+        found, not_attention = search.around(seed)
+        if isinstance(found, Obstacle):
+            obstacles[seed.name] = found
             continue
-        growth = Growth(seed, roles)
-        cut = Cut(growth, roles)
-        if not cut.has_diamond or not (results := cut.results()):
-            obstacles[seed.name] = _first_obstacle(way_back, growth, roles)
-            continue
-        region, operands, covered = cut.region(results)
-        graph.contract(operands, results)
+        graph.contract(found.operands, found.results)
+        covered = tuple(originals[instruction.name] for instruction in found.covered)
         match = Match(
-            region,
-            tuple(operand.name for operand in operands),
-            tuple(result.name for result in results),
-            tuple(originals[instruction.name] for instruction in covered),
-            tuple(reductions[instruction.name] for instruction in covered if instruction.name in reductions),
+            found.region,
+            tuple(operand.name for operand in found.operands),
+            tuple(result.name for result in found.results),
+            covered,
+            tuple(i for i in covered if i.name in candidates and i.opcode == "reduce"),
+            not_attention,
         )
         matches.append((graph.position[seed], match))
-    fused = {reduce for _, match in matches for reduce in match.reductions}
-    missed = [Missed(r, obstacles.get(name, NO_DIAMOND)) for name, r in reductions.items() if r not in fused]
+    fused = {instruction for _, match in matches for instruction in match.covered}
+    missed = [Missed(i, obstacles.get(name, NO_DIAMOND)) for name, i in candidates.items() if i not in fused]
     return [match for _, match in sorted(matches, key=lambda entry: entry[0])], missed
 
 
-def is_real_reduction(instruction: Instruction) -> bool:
-    """A reduce over anything but axes of size 1."""
-    if instruction.opcode != "reduce":
-        return False
-    return any(instruction.operands[0].shape.dims[axis] != 1 for axis in instruction.dimensions)
+class _Search:
+    def __init__(self, computation: Computation, roles: Roles, scope: Scope) -> None:
+        self._roles, self._diamonds = roles, DiamondFinder(computation, roles)
+        self._attention = AttentionFinder(computation, roles) if scope.attention else None
+
+    def around(self, seed: Instruction) -> tuple[Piece | Obstacle, Obstacle | None]:
+        """The seed's region or what prevents one; and what keeps that region from being attention."""
+        roles = self._roles
+        if seed.opcode == "convolution":
+            return roles.obstacle(seed) or match_convolution(seed, roles), None
+        if isinstance(way_back := self._diamonds.way_back(seed), Obstacle):
+            return way_back, None
+        growth = Growth(seed, roles)
+        cut = Cut(growth, roles)
+        if not cut.has_diamond or not (results := cut.results()):
+            return _first_obstacle(way_back, growth, roles), None
+        attention = self._attention.around(seed, growth) if self._attention else None
+        return (attention, None) if isinstance(attention, Piece) else (cut.piece(results), attention)
 
 
 def _first_obstacle(way_back: list[Instruction], growth: Growth, roles: Roles) -> Obstacle:

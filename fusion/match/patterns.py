@@ -7,6 +7,8 @@ from fusion.match.region import Match
 
 def pattern_name(match: Match) -> str:
     region = match.region
+    if region.products:
+        return "convolution" if region.convolution else "attention"
     instructions = region.body.instructions
     present = {instruction.opcode for instruction in instructions}
     reductions = [instruction for instruction in instructions if instruction.opcode == "reduce"]

@@ -1,16 +1,13 @@
 """Gathers and scatters of one element per row (labels), restated as masks and row reductions."""
 
 import math
-from dataclasses import replace
-from typing import NamedTuple
 
 from fusion.hlo import dtypes, opcodes, reducers
 from fusion.hlo.builder import Builder
-from fusion.hlo.ir import Computation, Instruction
+from fusion.hlo.ir import Instruction
 from fusion.hlo.literals import splat_value
 from fusion.hlo.shape import Shape
 from fusion.match.axes import ROW, AxisMap, Digit, Digits, before_view, split
-from fusion.target.support import Predicate
 
 # Not HLO's: on a gather translated from JAX, says that an index out of range gives NaN.
 FILLS_WITH_NAN = "fills_with_nan"
@@ -23,38 +20,15 @@ _ATTRIBUTES = {  # indexed operand axes, operand batch axes, index batch axes
 }
 
 
-class Restated(NamedTuple):
-    computation: Computation  # each restated instruction keeps its name and its value
-    helpers: frozenset[Instruction]  # exist only here, so they can be neither operands nor results
-
-
-def restate_picks(computation: Computation, is_supported: Predicate) -> Restated:
-    if not any(instruction.opcode in _ATTRIBUTES for instruction in computation.instructions):
-        return Restated(computation, frozenset())
-    builder = Builder(instruction.name for instruction in computation.instructions)
-    new: dict[Instruction, Instruction] = {}
-    helpers: set[Instruction] = set()
-    for original in computation.instructions:
-        instruction = original.rewired(new)
-        start = len(builder.instructions)
-        if pick := _as_pick(instruction):
-            restated = (_gather if instruction.opcode == "gather" else _scatter)(builder, instruction, *pick)
-            if all(map(is_supported, builder.instructions[start:])):
-                restated.name, restated.shape = instruction.name, instruction.shape
-                restated.source, restated.location = instruction.source, instruction.location
-                helpers.update(builder.instructions[start:-1])
-                new[original] = restated
-                continue
-            del builder.instructions[start:]
-        new[original] = builder.keep(instruction)
-    restated_computation = replace(computation, instructions=builder.instructions, root=new[computation.root])
-    return Restated(restated_computation.without_dead_code(), frozenset(helpers))
+def restated_pick(builder: Builder, instruction: Instruction) -> Instruction | None:
+    pick = _as_pick(instruction)
+    return (_gather if instruction.opcode == "gather" else _scatter)(builder, instruction, *pick) if pick else None
 
 
 def _as_pick(instruction: Instruction) -> tuple[int, Instruction] | None:
     """The picked axis and the value that holds its indices, if every other axis is walked in order."""
     opcode = instruction.opcode
-    if opcode not in _ATTRIBUTES or instruction.is_annotated or not instruction.shape.is_array:
+    if instruction.is_annotated or not instruction.shape.is_array:
         return None
     if opcode == "scatter" and (len(instruction.operands) != 3 or not reducers.combiner(instruction)):
         return None

@@ -3,14 +3,19 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from fusion.hlo import opcodes
 from fusion.hlo.ir import Computation, Instruction
 from fusion.match.axes import COLUMN, ROW, AxisMap, Digit, Space, extent
 from fusion.match.partials import Folded
+from fusion.match.remarks import Obstacle
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Region:
-    """A computation of elementwise operations, views and reductions over one iteration space."""
+    """A computation of elementwise operations, views and reductions over one iteration space.
+
+    Its rows may come from a convolution, or from a dot and then be contracted by a second dot.
+    """
 
     space: Space
     body: Computation
@@ -18,6 +23,23 @@ class Region:
 
     def map_of(self, instruction: Instruction) -> AxisMap:
         return self.maps[instruction.name]
+
+    @property
+    def products(self) -> list[Instruction]:
+        """None, a convolution, or attention's two dots in order."""
+        return [instruction for instruction in self.body.instructions if instruction.opcode in opcodes.PRODUCTS]
+
+    @property
+    def convolution(self) -> Instruction | None:
+        return next((product for product in self.products if product.opcode == "convolution"), None)
+
+    @property
+    def lengths(self) -> dict[str, int]:
+        """Of the rows, the columns, and each other axis that is longer than 1."""
+        lengths = {ROW: self.space.rows, COLUMN: self.space.columns}
+        for digit in {digit for axis_map in self.maps.values() for digits in axis_map for digit in digits}:
+            lengths[digit.axis] = max(lengths.get(digit.axis, 1), digit.stride * digit.size)
+        return lengths
 
     def is_partial(self, instruction: Instruction) -> bool:
         """Whether it is a reduction other than along the row, which a later launch finishes."""
@@ -49,3 +71,4 @@ class Match:
     results: tuple[str, ...]  # the instructions whose values the body returns
     covered: tuple[Instruction, ...]
     reductions: tuple[Instruction, ...]
+    not_attention: Obstacle | None = None  # why a softmax between two dots did not take them in

@@ -1,4 +1,4 @@
-"""Why a reduction was left to XLA."""
+"""Why a reduction or a product was left to XLA."""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -21,6 +21,8 @@ class Code(StrEnum):
     NESTED = "nested"
     ALREADY_FUSED = "already-fused"
     ALREADY_SPLIT = "already-split"
+    USED_ELSEWHERE = "used-elsewhere"
+    LARGE_HEAD = "large-head"
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +34,7 @@ class Obstacle:
 
 @dataclass(frozen=True, slots=True)
 class Missed:
-    reduce: Instruction
+    instruction: Instruction  # a reduce, or a convolution that was asked for
     obstacle: Obstacle
 
 

@@ -29,12 +29,13 @@ _CHEAP = frozenset(
     }
 )
 _XLA_LOOP_FUSES = opcodes.ELEMENTWISE | opcodes.VIEWS | opcodes.INDEXING | opcodes.GENERATORS
-_MOST_RECOMPUTED = 32  # instructions, for one value
 _MOST_RECOMPUTED_PER_ROW = 8
 _LOOKAHEAD = 5
 
 
 class Roles:
+    most_recomputed = 32  # instructions, for one value
+
     def __init__(
         self,
         computation: Computation,
@@ -42,7 +43,7 @@ class Roles:
         helpers: Collection[Instruction],
         is_supported: Predicate,
     ) -> None:
-        self.graph, self.helpers, self._is_supported = graph, helpers, is_supported
+        self.graph, self.helpers, self.is_supported = graph, helpers, is_supported
         self._obstacles: dict[Instruction, Obstacle | None] = {}
         # Instructions needed to compute a value from smaller ones, or from nothing.
         self._expansion_cost: dict[Instruction, int] = {}
@@ -65,7 +66,7 @@ class Roles:
         """Whether each region that needs it computes it for itself, because that beats loading it."""
         if instruction in self.helpers:
             return True
-        if instruction.opcode == "transpose" and self.must_be_stored(instruction, but_for=("dot", "convolution")):
+        if instruction.opcode == "transpose" and self.must_be_stored(instruction, but_for=opcodes.PRODUCTS):
             return False  # a kernel can write it in place of its operand; a dot reads either order
         wanted = (
             instruction.opcode in opcodes.VIEWS
@@ -123,18 +124,18 @@ class Roles:
         if opcode in opcodes.GENERATORS or (opcode == "broadcast" and instruction.shape.size > operands[0].shape.size):
             cost = 0
         elif opcode in opcodes.ELEMENTWISE or opcode in opcodes.VIEWS:
-            cost = 1 + sum([self._expansion_cost.get(operand, _MOST_RECOMPUTED) for operand in set(operands)])
+            cost = 1 + sum([self._expansion_cost.get(operand, self.most_recomputed) for operand in set(operands)])
         else:
             return
-        if cost <= _MOST_RECOMPUTED and not self.obstacle(instruction):
+        if cost <= self.most_recomputed and not self.obstacle(instruction):
             self._expansion_cost[instruction] = cost
         if opcode in _CHEAP or opcode in opcodes.VIEWS:
             chain = sum([self._cheap_chain.get(operand, 0) for operand in set(operands)])
-            self._cheap_chain[instruction] = min(chain + (opcode in _CHEAP), _MOST_RECOMPUTED)
+            self._cheap_chain[instruction] = min(chain + (opcode in _CHEAP), self.most_recomputed)
 
     def _find_obstacle(self, instruction: Instruction) -> Obstacle | None:
         name = instruction.name
-        if not (decision := self._is_supported(instruction)):
+        if not (decision := self.is_supported(instruction)):
             code = Code.UNSUPPORTED_REDUCER if instruction.opcode == "reduce" else Code.UNSUPPORTED_OP
             return Obstacle(code, f"{name} is not supported: {decision.reason}", instruction)
         if instruction.is_annotated or any(

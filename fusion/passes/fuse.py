@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from fusion.hlo.builder import Builder
 from fusion.hlo.ir import Computation, Instruction, Module, post_order
-from fusion.match.axes import COLUMN
+from fusion.match.axes import COLUMN, ROW
 from fusion.passes.plan import Fusion, Plan
 from fusion.schedule.schedule import power_of_two_above
 
@@ -44,7 +44,7 @@ def _fusion_instruction(fusion: Fusion, operands: tuple[Instruction, ...]) -> In
         "num_warps": str(fusion.schedule.tiles[0].warps),
         "output_tiles": [{"sizes": _tile_sizes(fusion, result)} for result in body.results],
         "num_ctas": 1,
-        "num_stages": 1,
+        "num_stages": fusion.schedule.tiles[0].stages,
     }
     config = {"fusion_backend_config": {"kind": "__triton", "block_level_fusion_config": block_level}}
     attributes = {"kind": "kCustom", "backend_config": json.dumps(config, separators=(",", ":"))}
@@ -57,7 +57,7 @@ def _tile_sizes(fusion: Fusion, result: Instruction) -> list[str]:
     for digits in fusion.region.map_of(result):
         size = 1
         for digit in digits:
-            covered = (tile.columns if digit.axis == COLUMN else tile.rows) // digit.stride
+            covered = {ROW: tile.rows, COLUMN: tile.columns}.get(digit.axis, digit.stride * digit.size) // digit.stride
             size *= power_of_two_above(min(digit.size, covered))
         sizes.append(str(size))
     return sizes

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from fusion.hlo.errors import FusionError
 from fusion.hlo.ir import Module
 from fusion.hlo.optimized import is_optimized
+from fusion.match.matcher import DEFAULT_SCOPE, Scope
 from fusion.passes.float_normalization import float_normalization
 from fusion.passes.fuse import fuse
 from fusion.passes.inline import inline
@@ -17,12 +18,14 @@ from fusion.target.devices import Device, as_device
 PASSES = ("inline", "simplify", "float_normalization", "fuse")
 
 
-def rewrite(module: Module, device: Device | str = "sm_90") -> Module:
-    """The module with each region as a `kind=kCustom` Triton fusion."""
-    return run_passes(module, as_device(device))
+def rewrite(
+    module: Module, device: Device | str = "sm_90", *, attention: bool = True, convolutions: bool = False
+) -> Module:
+    """The module with each region as a `kind=kCustom` Triton fusion. The flags say which products may join one."""
+    return run_passes(module, as_device(device), scope=Scope(attention, convolutions))
 
 
-def run_passes(module: Module, device: Device, passes: Sequence[str] = PASSES) -> Module:
+def run_passes(module: Module, device: Device, passes: Sequence[str] = PASSES, scope: Scope = DEFAULT_SCOPE) -> Module:
     """Run the named passes, always in the pipeline's order.
 
     Together with `fuse`, `float_normalization` widens the fusions' bodies only; alone, the whole module.
@@ -31,7 +34,7 @@ def run_passes(module: Module, device: Device, passes: Sequence[str] = PASSES) -
         raise FusionError(f"unknown pass {unknown[0]!r}; the passes are {', '.join(PASSES)}")
     normalizes = "float_normalization" in passes
     if "fuse" in passes:
-        plan = Plan(device, normalizes)
+        plan = Plan(device, normalizes, scope=scope)
         fused = fuse(_prepared(module, passes, open_fusions=True), plan)
         # XLA's own fusions are given up only for something in return.
         return fused if plan.fusions or not is_optimized(module) else _prepared(module, passes, open_fusions=False)
@@ -39,9 +42,9 @@ def run_passes(module: Module, device: Device, passes: Sequence[str] = PASSES) -
     return float_normalization(module, lambda i: stays_narrow(i, device)) if normalizes else module
 
 
-def plan_module(module: Module, device: Device, forced_kind: Kind | None = None) -> Plan:
+def plan_module(module: Module, device: Device, forced_kind: Kind | None = None, scope: Scope = DEFAULT_SCOPE) -> Plan:
     """The fusions that `rewrite` makes, without making them."""
-    plan = Plan(device, forced_kind=forced_kind, optimized=is_optimized(module))
+    plan = Plan(device, forced_kind=forced_kind, scope=scope, optimized=is_optimized(module))
     plan.add_module(_prepared(module, PASSES, open_fusions=True))
     return plan
 

@@ -6,7 +6,7 @@ from fusion.hlo import opcodes
 from fusion.hlo.ir import Computation, Instruction, Module, reachable_computations
 from fusion.hlo.names import Names
 from fusion.hlo.optimized import earlier_stage, is_triton_fusion
-from fusion.match.matcher import find_regions, is_real_reduction
+from fusion.match.matcher import DEFAULT_SCOPE, Scope, find_regions
 from fusion.match.patterns import pattern_name
 from fusion.match.region import Match, Region
 from fusion.match.remarks import Code, Missed, Obstacle
@@ -30,6 +30,7 @@ class Plan:
     device: Device
     normalizes: bool = True
     forced_kind: Kind | None = None  # for tests of each schedule
+    scope: Scope = DEFAULT_SCOPE
     fusions: list[Fusion] = field(default_factory=list)
     missed: list[Missed] = field(default_factory=list)
     module_name: str = ""
@@ -39,7 +40,7 @@ class Plan:
 
     def add_computation(self, computation: Computation) -> list[Fusion]:
         """Find, schedule and record the fusions of one computation."""
-        matches, missed = find_regions(computation, matcher_predicate(self.device, self.normalizes))
+        matches, missed = find_regions(computation, matcher_predicate(self.device, self.normalizes), self.scope)
         fusions = []
         for match in matches:
             region, pattern = self.kernel_region(match.region), pattern_name(match)
@@ -59,8 +60,8 @@ class Plan:
         fusions = {}
         for computation in computations:
             if computation in closed:
-                reductions = filter(is_real_reduction, computation.instructions)
-                self.missed += [Missed(reduce, closed[computation]) for reduce in reductions]
+                candidates = filter(self.scope.accounts_for, computation.instructions)
+                self.missed += [Missed(candidate, closed[computation]) for candidate in candidates]
                 self.computations.append(computation)
             else:
                 fusions[computation.name] = self.add_computation(computation)
@@ -94,11 +95,11 @@ def _inside(caller: Instruction) -> Obstacle:
 def _with_split_reductions(missed: list[Missed]) -> list[Missed]:
     """XLA merges a program's own consecutive reductions first, so stages that remain are of its making."""
     split: dict[Instruction, Obstacle] = {}
-    for reduce in (entry.reduce for entry in missed):
+    for reduce in (entry.instruction for entry in missed if entry.instruction.opcode == "reduce"):
         if earlier := earlier_stage(reduce):
             reason = (
                 f"XLA has already split this reduction: {earlier.name} computes parts, and {reduce.name} joins them"
             )
             split[reduce] = Obstacle(Code.ALREADY_SPLIT, reason, earlier)
             split.setdefault(earlier, Obstacle(Code.ALREADY_SPLIT, reason, reduce))
-    return [Missed(entry.reduce, split.get(entry.reduce, entry.obstacle)) for entry in missed]
+    return [Missed(entry.instruction, split.get(entry.instruction, entry.obstacle)) for entry in missed]

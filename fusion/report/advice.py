@@ -5,6 +5,7 @@ from fusion.hlo.ir import Instruction
 from fusion.match.remarks import Code, Missed
 from fusion.target.devices import ARCHITECTURES, SUPPORTED, Device
 from fusion.target.support import is_triton_supported_instruction
+from fusion.target.table import NOT_CHANNELS_LAST
 
 EARLIER_DUMP = (
     "bring the module from before optimisation: *.before_optimizations.txt in the --xla_dump_to folder, "
@@ -24,6 +25,7 @@ _BY_OPCODE = {
     **dict.fromkeys(opcodes.COLLECTIVES, "shard the rows, not the reduced axis, so that each row is on one device"),
     **dict.fromkeys(opcodes.INDEXING, "index or pad the input before the reduction, or the result after it is used"),
 }
+_CHANNELS_LAST = "keep the activations channels-last, such as dimension_numbers=('NHWC', 'HWIO', 'NHWC')"
 _SHARDING_TARGETS = ("Sharding", "SPMDFullToShardShape", "SPMDShardToFullShape", "xla.sdy.")
 
 
@@ -32,6 +34,8 @@ def advice_for(missed: Missed, device: Device) -> str | None:
     code, blocker = missed.obstacle.code, missed.obstacle.blocker
     if blocker is None:
         return None
+    if missed.instruction.opcode == "convolution":
+        return _CHANNELS_LAST if missed.obstacle.reason.endswith(NOT_CHANNELS_LAST) else None
     if code in (Code.UNSUPPORTED_OP, Code.UNSUPPORTED_REDUCER):
         return _for_unsupported(blocker, device) or _BY_CODE.get(code)
     return _BY_CODE.get(code)

@@ -20,12 +20,15 @@ class FusionEntry:
     bytes_before: int  # estimated, with each instruction as its own kernel; not XLA's cost
     bytes_after: int  # estimated
     source: str | None
-    shape: list[int]  # of what the first reduction reads
-    dtype: str  # of the largest operand
+    shape: list[int]  # of what the first reduction reads, or of a convolution's result
+    dtype: str  # of the largest operand; with products, of the last one's
     rows: int
     row_length: int
     tanh: list[TanhEntry]
-    first_reduction: str
+    first_reduction: str  # or the convolution
+    compute_types: list[str]  # of its matrix products, in order
+    not_attention: str | None  # the code that kept the dots around it out
+    notes: list[str]
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,3 +44,4 @@ class MissedEntry:
     shape: list[int]  # of what it reads
     dtype: str
     axes: list[int]
+    opcode: str  # reduce or convolution

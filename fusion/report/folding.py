@@ -27,7 +27,9 @@ def fold_fusions(fusions: Sequence[FusionEntry]) -> list[Group[FusionEntry]]:
     """By bytes saved, the most first."""
 
     def likeness(f: FusionEntry) -> Hashable:
-        return f.pattern, f.dtype, *f.shape, f.rows, f.schedule, f.bytes_before, f.bytes_after, f.source, *f.tanh
+        sizes = *f.shape, f.rows, f.bytes_before, f.bytes_after
+        notes = tuple(_NAME.sub("", note) for note in f.notes)
+        return f.pattern, f.dtype, sizes, f.schedule, f.source, *f.tanh, *f.compute_types, notes
 
     return sorted(_fold(fusions, likeness), key=bytes_saved, reverse=True)
 

@@ -33,7 +33,7 @@ def as_page(report: Report, plan: Plan) -> str:
     return Template(_asset("page.html")).substitute(
         title=escaped(report.module or "fusion"),
         summary=escaped(" ".join([wording.summary(report), *wording.details(report)])),
-        tables=_fusion_table(fusions, report) + _missed_table(missed),
+        tables=_fusion_table(fusions) + _missed_table(missed),
         sections="\n".join(sections),
         style=_asset("page.css"),
         script=script,
@@ -53,11 +53,11 @@ def _asset(name: str) -> str:
     return resources.files("fusion.report").joinpath(name).read_text(encoding="utf-8")
 
 
-def _fusion_table(groups: Sequence[Group[FusionEntry]], report: Report) -> str:
+def _fusion_table(groups: Sequence[Group[FusionEntry]]) -> str:
     if not groups:
         return ""
     header, rows = wording.fusion_table(groups)
-    notes = [element("p", note, "note") for note in (wording.SAVING_NOTE, *wording.tanh_notes(report.fusions))]
+    notes = [element("p", note, "note") for note in wording.footnotes(groups)]
     targets = [(f"fusion-{group.index}", "") for group in groups]
     return _table("Fused", header, rows, targets) + "".join(notes)
 

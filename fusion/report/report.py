@@ -5,13 +5,16 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from fusion.hlo.ir import Module
+from fusion.match.matcher import Scope
 from fusion.match.remarks import Missed
 from fusion.passes.pipeline import plan_module
 from fusion.passes.plan import Fusion, Plan
 from fusion.report.advice import advice_for
 from fusion.report.entries import FusionEntry, MissedEntry, TanhEntry
+from fusion.report.notes import notes_on
 from fusion.schedule.traffic import fused_bytes, unfused_bytes
 from fusion.target.devices import Device, as_device
+from fusion.target.products import compute_type
 from fusion.target.tanh import tanh_path
 
 SCHEMA = 1
@@ -58,9 +61,11 @@ class Report:
         return as_text(self)
 
 
-def explain(module: Module, device: Device | str = "sm_90") -> Report:
+def explain(
+    module: Module, device: Device | str = "sm_90", *, attention: bool = True, convolutions: bool = False
+) -> Report:
     """What `rewrite` would fuse, and why it leaves each other reduction alone."""
-    return report_of(plan_module(module, as_device(device)))
+    return report_of(plan_module(module, as_device(device), scope=Scope(attention, convolutions)))
 
 
 def report_of(plan: Plan) -> Report:
@@ -74,10 +79,16 @@ def tanh_entries(fusion: Fusion, device: Device) -> list[TanhEntry]:
     return [TanhEntry(dtype, path.instruction, path.error) for dtype in types if (path := tanh_path(dtype, device))]
 
 
+def compute_types(fusion: Fusion, device: Device) -> list[str]:
+    return [compute_type(product, device) for product in fusion.region.products]
+
+
 def _fusion_entry(fusion: Fusion, device: Device) -> FusionEntry:
     match, body = fusion.match, fusion.region.body
-    first_reduction = next(instruction for instruction in body.instructions if instruction.opcode == "reduce")
-    largest = max([*body.parameters, *body.results], key=lambda value: (value.shape.size, value.shape.dtype != "pred"))
+    reduced = (instruction.operands[0] for instruction in body.instructions if instruction.opcode == "reduce")
+    seed = (match.reductions or [i for i in match.covered if i.opcode == "convolution"])[0]
+    arrays = fusion.region.products[-1].operands if fusion.region.products else (*body.parameters, *body.results)
+    largest = max(arrays, key=lambda value: (value.shape.size, value.shape.dtype != "pred"))
     return FusionEntry(
         name=fusion.name,
         pattern=fusion.pattern,
@@ -86,28 +97,32 @@ def _fusion_entry(fusion: Fusion, device: Device) -> FusionEntry:
         instructions=[instruction.name for instruction in match.covered],
         bytes_before=unfused_bytes(match.covered),
         bytes_after=fused_bytes(fusion.region, fusion.schedule),
-        source=next((i.source for i in (*match.reductions, *match.covered) if i.source), None),
-        shape=list(first_reduction.operands[0].shape.dims),
+        source=next((i.source for i in (seed, *match.reductions, *match.covered) if i.source), None),
+        shape=list(next(reduced, seed).shape.dims),
         dtype=largest.shape.dtype,
         rows=fusion.region.space.rows,
         row_length=fusion.region.space.columns,
         tanh=tanh_entries(fusion, device),
-        first_reduction=match.reductions[0].name,
+        first_reduction=seed.name,
+        compute_types=compute_types(fusion, device),
+        not_attention=match.not_attention.code.value if match.not_attention else None,
+        notes=notes_on(fusion, device),
     )
 
 
 def _missed_entry(missed: Missed, device: Device) -> MissedEntry:
-    reduce, blocker = missed.reduce, missed.obstacle.blocker
+    instruction, blocker = missed.instruction, missed.obstacle.blocker
     return MissedEntry(
-        instruction=reduce.name,
+        instruction=instruction.name,
         code=missed.obstacle.code.value,
         reason=missed.obstacle.reason,
-        source=reduce.source,
+        source=instruction.source,
         blocker=blocker.name if blocker else None,
         blocker_opcode=blocker.opcode if blocker else None,
         blocker_source=blocker.source if blocker else None,
         advice=advice_for(missed, device),
-        shape=list(reduce.operands[0].shape.dims),
-        dtype=reduce.operands[0].shape.dtype,
-        axes=list(reduce.dimensions),
+        shape=list(instruction.operands[0].shape.dims),
+        dtype=instruction.operands[0].shape.dtype,
+        axes=list(instruction.dimensions),
+        opcode=instruction.opcode,
     )

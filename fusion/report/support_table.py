@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 from rich.text import Text
 
-from fusion.hlo import dtypes
+from fusion.hlo import dtypes, opcodes
 from fusion.hlo.errors import FusionError
 from fusion.report.terminal import Block, line, table
 from fusion.target.devices import Device
+from fusion.target.products import default_compute_type
 from fusion.target.support import MENDABLE, type_objection
 from fusion.target.table import REDUCED_TYPES, REFUSED_OPCODES, SUPPORTED_TYPES, TRITON_F8
 
@@ -23,6 +24,7 @@ COMMON_TYPES = (
 )
 ALL_TYPES = (*COMMON_TYPES, *sorted(dtypes.ARRAY_TYPES - set(COMMON_TYPES)))
 _LEGEND = "yes: supported as it stands.  widen: supported after float_normalization.  -: not supported."
+_TF32_LEGEND = "tf32: supported, and multiplied in TF32 unless the instruction's precision or algorithm rules that out."
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +34,7 @@ class SupportEntry:
     dtype: str
     supported: bool
     reason: str
+    compute_type: str | None  # of a dot or a convolution at the default precision
 
 
 def support_entries(devices: Sequence[Device], op: str | None, types: Sequence[str]) -> list[SupportEntry]:
@@ -46,7 +49,8 @@ def support_entries(devices: Sequence[Device], op: str | None, types: Sequence[s
             opcode, _, combiner = name.partition(":")
             for dtype in types:
                 reason = type_objection(opcode, dtype, device, combiner or None)
-                entries.append(SupportEntry(device.name, name, dtype, not reason, reason))
+                computed = None if reason or opcode not in opcodes.PRODUCTS else default_compute_type(dtype, device)
+                entries.append(SupportEntry(device.name, name, dtype, not reason, reason, computed))
     return entries
 
 
@@ -59,6 +63,7 @@ def support_blocks(entries: Sequence[SupportEntry]) -> list[Block]:
     header = ["op", "device", *dict.fromkeys(entry.dtype for entry in entries)]
     marked = [[*map(line, key), *map(_mark, row)] for key, row in sorted(grid.items(), key=lambda item: item[0][0])]
     blocks: list[Block] = [table(header, marked), line(), line(_LEGEND)] if grid else []
+    blocks += [line(_TF32_LEGEND)] * any(entry.compute_type == "tf32" for entry in entries)
     one_op = len({entry.op.partition(":")[0] for entry in entries}) == 1
     reasons = dict.fromkeys(e.reason for e in entries if e.reason and (one_op or e.op in REFUSED_OPCODES))
     return [*blocks, *[line()] * bool(blocks and reasons), *map(line, reasons)]
@@ -66,5 +71,5 @@ def support_blocks(entries: Sequence[SupportEntry]) -> list[Block]:
 
 def _mark(entry: SupportEntry) -> Text:
     if entry.supported:
-        return line("yes", "green")
+        return line("tf32" if entry.compute_type == "tf32" else "yes", "green")
     return line("widen", "yellow") if entry.reason.endswith(MENDABLE) else line("-", "dim")

@@ -18,7 +18,7 @@ class Surroundings:
 
     def of(self, missed: Missed) -> tuple[list[Instruction], Instruction | None]:
         """The way from the reduction to its blocker and on, with their operands, in order; and the blocker itself."""
-        reduce, blocker, home = missed.reduce, missed.obstacle.blocker, self._home[missed.reduce]
+        reduce, blocker, home = missed.instruction, missed.obstacle.blocker, self._home[missed.instruction]
         if home not in self._users:
             self._users[home] = home.users()
         users, path = self._users[home], [reduce]

@@ -20,8 +20,9 @@ def report_blocks(report: Report) -> Iterator[Block]:
     yield from map(line, wording.details(report))
     if report.fusions:
         yield line()
-        yield table(*wording.fusion_table(fold_fusions(report.fusions)), right=("count", "row", "saved*"))
-        yield from (line(note, "dim") for note in (wording.SAVING_NOTE, *wording.tanh_notes(report.fusions)))
+        fused = fold_fusions(report.fusions)
+        yield table(*wording.fusion_table(fused), right=("count", "row", "saved*"))
+        yield from (line(note, "dim") for note in wording.footnotes(fused))
     groups = fold_missed(report.missed)
     diamonds = [group for group in groups if is_missed_diamond(group.first)]
     for group in diamonds[:_MOST_DIAMONDS]:

@@ -1,6 +1,7 @@
 """The sentences and figures that the text and the page share."""
 
 import os
+from collections import Counter
 from collections.abc import Sequence
 
 from fusion.match.remarks import Code
@@ -14,8 +15,11 @@ SAVING_NOTE = "* Estimated, against one kernel per instruction. XLA fuses too: `
 
 def summary(report: Report) -> str:
     fused = sum(fusion.reductions for fusion in report.fusions)
-    reductions = counted(fused + len(report.missed), "reduction")
-    return f"{counted(len(report.fusions), 'fusion')} for {report.device}, with {fused} of {reductions}."
+    left = Counter(missed.opcode for missed in report.missed)
+    shares = f"{fused} of {counted(fused + left['reduce'], 'reduction')}"
+    if (convolutions := sum(fusion.pattern == "convolution" for fusion in report.fusions)) or left["convolution"]:
+        shares += f" and {convolutions} of {counted(convolutions + left['convolution'], 'convolution')}"
+    return f"{counted(len(report.fusions), 'fusion')} for {report.device}, with {shares}."
 
 
 def details(report: Report) -> list[str]:
@@ -40,6 +44,7 @@ def fusion_table(groups: Sequence[Group[FusionEntry]]) -> tuple[list[str], list[
         "row": [str(fusion.row_length) for fusion in fusions],
         "schedule": [fusion.schedule for fusion in fusions],
         "tanh": [", ".join(entry.path for entry in fusion.tanh) for fusion in fusions],
+        "multiplies in": [", ".join(dict.fromkeys(fusion.compute_types)) for fusion in fusions],
         "saved*": [size_text(bytes_saved(group)) for group in groups],
         "source": [source_text(fusion.source) for fusion in fusions],
     }
@@ -49,9 +54,10 @@ def fusion_table(groups: Sequence[Group[FusionEntry]]) -> tuple[list[str], list[
     return list(filled), [list(row) for row in zip(*filled.values(), strict=True)]
 
 
-def tanh_notes(fusions: Sequence[FusionEntry]) -> list[str]:
-    paths = dict.fromkeys(path for fusion in fusions for path in fusion.tanh)
-    return [f"tanh in {path.dtype}: {path.path}, {path.error}." for path in paths]
+def footnotes(groups: Sequence[Group[FusionEntry]]) -> list[str]:
+    paths = dict.fromkeys(path for group in groups for path in group.first.tanh)
+    notes = dict.fromkeys(note for group in groups for note in group.first.notes)
+    return [SAVING_NOTE, *(f"tanh in {path.dtype}: {path.path}, {path.error}." for path in paths), *notes]
 
 
 def blocker_text(missed: MissedEntry) -> str:
@@ -60,6 +66,8 @@ def blocker_text(missed: MissedEntry) -> str:
 
 
 def reduction_text(missed: MissedEntry) -> str:
+    if missed.opcode == "convolution":
+        return f"{missed.instruction}, a convolution of {shape_text(missed)}"
     axes = f"{'axis' if len(missed.axes) == 1 else 'axes'} {','.join(map(str, missed.axes))}"
     return f"{missed.instruction}, over {axes} of {shape_text(missed)}"
 

@@ -31,7 +31,7 @@ def compile_launch(kernel: Kernel, launch: Launch, config: Config, device: Devic
             [buffer.shape.dtype for buffer in launch.inputs + launch.outputs],
             config.constants,
             target,
-            {"num_warps": config.tile.warps, "enable_fp_fusion": ENABLE_FP_FUSION},
+            {**config.options, "enable_fp_fusion": ENABLE_FP_FUSION},
             directory,
         )
         if is_nvidia(device):

@@ -16,8 +16,6 @@ from fusion.runtime.arrays import Array, numpy_dtype
 from fusion.runtime.loading import load_source
 from fusion.target.devices import Device, compute_capability
 
-_NUM_STAGES = 1  # row kernels have no dot to pipeline loads into
-
 
 def attached_architecture() -> str | None:
     """That of JAX's default device, if it is a GPU."""
@@ -133,7 +131,7 @@ def run_on_gpu(kernel: Kernel, operands: Sequence[Array], config: int, *, device
 
 
 def _autotuned(function: Any, configs: Sequence[Config]) -> Any:
-    choices = [triton.Config(c.constants, num_warps=c.tile.warps, num_stages=_NUM_STAGES) for c in configs]
+    choices = [triton.Config(c.constants, **c.options) for c in configs]
     return triton.autotune(choices, key=[])(function)
 
 

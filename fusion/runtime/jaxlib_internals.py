@@ -64,6 +64,7 @@ def compile_hlo_for_cpu(text: str) -> Callable[[Sequence["Array"]], list["Array"
     options.env_option_overrides = [
         ("xla_allow_excess_precision", False),
         ("xla_disable_hlo_passes", "algsimp"),
+        ("xla_cpu_experimental_ynn_fusion_type", ""),  # that library crashes on some unsimplified programs
     ]
     options.device_assignment = xla_client.DeviceAssignment.create(np.array([[device.id]]))
     executable = device.client.compile_and_load(stablehlo, xla_client.DeviceList((device,)), options)

@@ -33,6 +33,19 @@ def _approximate_tanh(x: Array) -> Array:
     return result
 
 
+def truncated_to_tf32(x: Array) -> Array:
+    """What a matrix unit reads of an f32."""
+    result: Array = (np.asarray(x).view(np.uint32) & np.uint32(0xFFFFE000)).view(np.float32)
+    return result
+
+
+def rounded_to_tf32(x: Array) -> Array:
+    """To nearest, with ties away from zero."""
+    return np.where(
+        np.isnan(x), np.float32("nan"), truncated_to_tf32(np.asarray(x).view(np.uint32) + np.uint32(0x1000))
+    )
+
+
 _EXACT: dict[str, ArrayFunction] = {
     **{name: getattr(np, name) for name in ("exp", "exp2", "expm1", "log", "log2", "log1p", "cbrt", "fmod")},
     **{name: getattr(np, name) for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
@@ -46,6 +59,8 @@ LIBRARY = {name: _in_f64(function) for name, function in _EXACT.items()} | {"fas
 
 
 def instruction_model(name: str) -> ArrayFunction:
+    if name == "cvt.rna.tf32.f32":
+        return rounded_to_tf32
     if "tanh" not in name:
         raise NotImplementedError(f"the interpreter has no model of {name}")
     return _approximate_tanh

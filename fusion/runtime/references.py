@@ -2,20 +2,29 @@
 
 from dataclasses import replace
 
-from fusion.hlo import dtypes, reducers
+from fusion.hlo import dtypes, opcodes, reducers
 from fusion.hlo.builder import Builder
 from fusion.hlo.ir import Computation, Instruction
+from fusion.target.devices import Device
+from fusion.target.products import compute_type
 
 # Rounding to this many bits errs as much as the documented bounds of the approximate tanh.
 _FAST_TANH_MANTISSA = {"f32": 10, "f16": 9, "bf16": 6}
 
 
-def with_approximate_tanh(body: Computation) -> Computation:
+def as_computed(body: Computation, device: Device) -> Computation:
+    """With the approximations that the device is allowed: a fast tanh, and the rounding of a product's operands."""
     builder = Builder(instruction.name for instruction in body.instructions)
     new: dict[Instruction, Instruction] = {}
     for instruction in body.instructions:
-        copy = new[instruction] = builder.keep(instruction.rewired(new))
-        if copy.opcode == "tanh" and copy.shape.dtype in _FAST_TANH_MANTISSA:
+        copy = instruction.rewired(new)
+        if copy.opcode in opcodes.PRODUCTS:
+            copy.operands = tuple(
+                _rounded(builder, operand, compute_type(instruction, device)) for operand in copy.operands
+            )
+            copy.shape, copy.attributes = copy.shape.with_dtype("f32"), _without_algorithm(copy)
+        new[instruction] = builder.convert(builder.keep(copy), instruction.shape.dtype)
+        if device.fast_math and copy.opcode == "tanh" and copy.shape.dtype in _FAST_TANH_MANTISSA:
             kept = str(_FAST_TANH_MANTISSA[copy.shape.dtype])
             new[instruction] = builder.add("reduce-precision", copy.shape, copy, exponent_bits="8", mantissa_bits=kept)
     return replace(body, instructions=builder.instructions, root=new[body.root])
@@ -30,6 +39,7 @@ def in_float64(body: Computation) -> Computation:
             new[instruction] = builder.tuple_of([new[operand] for operand in instruction.operands])
             continue
         copy, dtype = instruction.rewired(new), instruction.shape.dtype
+        copy.attributes = _without_algorithm(copy)
         wide = "f64" if dtype in dtypes.FLOATS else dtype
         if copy.opcode == "bitcast-convert":
             copy.operands = (builder.convert(copy.operands[0], instruction.operands[0].shape.dtype),)
@@ -39,3 +49,19 @@ def in_float64(body: Computation) -> Computation:
             copy.called = {"to_apply": (reducers.make_reducer(combiner, wide),)}
         new[instruction] = builder.convert(builder.keep(copy), wide)
     return replace(body, instructions=builder.instructions, root=new[body.root])
+
+
+def _without_algorithm(instruction: Instruction) -> dict[str, str]:
+    return {key: value for key, value in instruction.attributes.items() if key != "algorithm"}
+
+
+def _rounded(builder: Builder, value: Instruction, dtype: str) -> Instruction:
+    """In f32. For TF32 ties go away from zero, as on the device, where `reduce-precision` takes them to even."""
+    if dtype != "tf32":
+        return builder.convert(builder.convert(value, dtype), "f32")
+    value = builder.convert(value, "f32")
+    bits = builder.add("bitcast-convert", value.shape.with_dtype("s32"), value)
+    for opcode, literal in (("add", 0x1000), ("and", -0x2000)):
+        bits = builder.add(opcode, bits.shape, bits, builder.splat("s32", str(literal), bits.shape.dims))
+    is_nan = builder.add("compare", value.shape.with_dtype("pred"), value, value, direction="NE")
+    return builder.add("select", value.shape, is_nan, value, builder.add("bitcast-convert", value.shape, bits))

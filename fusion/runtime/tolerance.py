@@ -1,5 +1,6 @@
 """The rule that a kernel's results are held to. docs/numerics.md explains it."""
 
+import math
 from dataclasses import dataclass
 
 import ml_dtypes
@@ -10,6 +11,7 @@ from fusion.runtime.arrays import Array
 ERROR_FACTOR = 2
 RESULT_ULPS = 2
 COMPUTE_ULPS = 8
+_PRODUCTS_PER_TRUNCATION = 8  # that one TF32 instruction adds up
 _LEAST_SAMPLE = 256  # XLA's worst error among fewer elements would be a matter of luck
 
 
@@ -32,6 +34,11 @@ def compare(ours: Array, baseline: Array, exact: Array, compute_epsilon: float) 
             shares = _shares_of_tolerance(ours, baseline, exact, compute_epsilon)
     index = np.unravel_index(np.argmax(shares), shares.shape)
     return Comparison(float(shares[index]), tuple(map(int, index)))
+
+
+def summation_ulps(compute_type: str, length: int) -> float:
+    """What a product's own sum in f32 may add. Rounded additions err at random; matrix units truncate theirs."""
+    return math.sqrt(length) if compute_type == "f32" else length / _PRODUCTS_PER_TRUNCATION
 
 
 def _shares_of_tolerance(ours: Array, baseline: Array, exact: Array, compute_epsilon: float) -> Array:

@@ -17,7 +17,7 @@ from triton.runtime import interpreter
 
 from fusion.emit.code import triton_type_name
 from fusion.runtime.arrays import Array, numpy_dtype
-from fusion.runtime.models import ArrayFunction
+from fusion.runtime.models import ArrayFunction, truncated_to_tf32
 from fusion.target.table import STORABLE
 
 # The interpreter patches triton.language for the whole process, so hold this to interpret or to compile.
@@ -132,7 +132,17 @@ def _mended(
         patch_core(language, scope)
         scope.set_attr(language.dtype, "to_ir", lambda dtype, _: dtype)  # 3.6 lists them, and omits the fnuz ones
 
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch_tensor_for_ranges(tensor: Any, scope: Any) -> None:
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))  # 3.6's fails on NumPy 2.5
+
     patches = [
+        (interpreter, "_patch_lang_tensor", patch_tensor_for_ranges),
+        (_Builder, "create_dot", _dot),
+        # It takes more than half of the time, and feeds an assertion that is off.
+        (type(interpreter.interpreter_semantic), "binary_op_sanitize_overflow_impl", lambda *_: None),
         (interpreter, "_patch_lang_core", patch_core_for_all_types),
         (triton.JITFunction, "__call__", _call_nested),
         (interpreter.ReduceOps, "generic_reduce", _tree_reduce),
@@ -166,6 +176,14 @@ def _handle(values: Array, element: Any) -> Any:
 def _cast(self: Any, source: Any, target: Any, rounding: Any = None) -> Any:
     """The interpreter's own casts truncate to bf16, and garble f8."""
     return _handle(_values(source), target.scalar)
+
+
+def _dot(self: Any, lhs: Any, rhs: Any, accumulator: Any, precision: Any, *rest: Any) -> Any:
+    """The interpreter's own multiplies the bits of bf16, and takes TF32 for f32."""
+    a, b = (_values(operand).astype(np.float32) for operand in (lhs, rhs))
+    if precision == interpreter._ir.INPUT_PRECISION.TF32:
+        a, b = truncated_to_tf32(a), truncated_to_tf32(b)
+    return _handle(a @ b + accumulator.data, tl.float32)
 
 
 def _call_nested(self: Any, *args: Any, **kwargs: Any) -> Any:

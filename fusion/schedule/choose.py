@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from fusion.hlo import dtypes
 from fusion.match.axes import COLUMN, ROW, storage_digits
 from fusion.match.region import Region
+from fusion.schedule.product_tiles import product_schedule
 from fusion.schedule.registers import Pressure
 from fusion.schedule.schedule import Kind, Schedule, Tile, ceil_div, power_of_two_above, power_of_two_below
 from fusion.schedule.sweeps import Sweeps
@@ -23,6 +24,8 @@ _STREAMED_SHAPES = ((4096, 16), (16384, 16), (2048, 16), (8192, 8))
 
 def choose_schedule(region: Region, device: Device, kind: Kind | None = None) -> Schedule:
     """The first of resident, streamed and split that suits, unless `kind` forces one."""
+    if region.products:
+        return product_schedule(region, device, kind)
     chooser = _Chooser(region, device)
     if kind in (None, Kind.RESIDENT) and (schedule := chooser.resident()):
         return schedule

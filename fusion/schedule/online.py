@@ -65,6 +65,14 @@ class Exponentials(Weighted):
     scale: float
 
 
+class Exponent(NamedTuple):
+    """`scale * (values - shifts[0] - shifts[1] …)`"""
+
+    values: Instruction
+    shifts: tuple[Instruction, ...]
+    scale: float
+
+
 class Term(NamedTuple):
     """± the product of `values`, then multiplied or divided by each statistic in `scales`."""
 
@@ -154,14 +162,20 @@ def online_form(
         else:
             break
     is_exponential = summand.opcode in ("exponential", "exp2")
-    difference, scale = _peel_scale(summand.operands[0]) if is_exponential else (summand, 1.0)
-    values, shifts = _peel_shifts(difference, is_statistic)
+    values, shifts, scale = (
+        exponent_of(summand, is_statistic) if is_exponential else (*_peel_shifts(summand, is_statistic), 1.0)
+    )
     same_type = all(value.shape.dtype == reduce.shape.dtype for value in (summand, values, *shifts, *weights))
     if not shifts or not same_type or not _derives(shifts[0], "maximum"):
         return None
     if is_exponential:
         return Exponentials(reduce, values, shifts, tuple(masks), tuple(weights), summand, scale)
     return Weighted(reduce, values, shifts, tuple(masks), tuple(weights))
+
+
+def exponent_of(exponential: Instruction, is_statistic: Callable[[Instruction], bool]) -> Exponent:
+    difference, scale = _peel_scale(exponential.operands[0])
+    return Exponent(*_peel_shifts(difference, is_statistic), scale)
 
 
 def _exact(value: Instruction) -> Instruction:

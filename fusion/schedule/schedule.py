@@ -19,6 +19,8 @@ class Tile(NamedTuple):
     rows: int
     columns: int
     warps: int
+    stages: int = 1  # of the pipeline that loads a dot's next operands
+    depth: int = 0  # of one step of a convolution's sum
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +30,8 @@ class Schedule:
     row_steps: int = 1  # tiles of rows that one resident program adds into its column sums
     chunk: int = 0  # columns of one program, when split
     wide_offsets: bool = False
+    parts: int = 1  # programs that share the sum of a matrix product
+    bundle: int = 1  # groups of a convolution that one program takes together
 
     def row_groups(self, region: Region, tile: Tile) -> int:
         """The sets of rows that different programs take."""

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from fusion.hlo import dtypes, literals, reducers
+from fusion.hlo import dtypes, literals, opcodes, reducers
 from fusion.hlo.ir import Instruction
 from fusion.hlo.shape import Shape
 from fusion.target import table
 from fusion.target.devices import REFUSED, Device, as_device
+from fusion.target.products import product_objection
 
 MENDABLE = "; float_normalization would widen it to f32"
 
@@ -44,6 +45,8 @@ def type_objection(opcode: str, dtype: str, device: Device, combiner: str | None
             return gap.reason + (MENDABLE if gap.opcodes and dtype in dtypes.NARROW_FLOATS else "")
     if dtype in (table.REDUCED_TYPES[combiner] if combiner else table.SUPPORTED_TYPES[opcode]):
         return ""
+    if opcode in opcodes.PRODUCTS:
+        return f"the emitter has no {opcode} for {dtype}"
     widens = dtype in dtypes.NARROW_FLOATS and not type_objection(opcode, "f32", device, combiner)
     if widens and combiner in ("add", "multiply"):
         return f"Triton would accumulate this reduction in {dtype}{MENDABLE}"
@@ -137,6 +140,8 @@ _FORM_CHECKS: dict[str, Callable[[Instruction], str]] = {
     "compare": _compare_objection,
     "constant": _constant_objection,
     "convert": _convert_objection,
+    "convolution": product_objection,
+    "dot": product_objection,
     "reduce": _reduce_objection,
     "select": lambda instruction: _one_type(instruction, instruction, *instruction.operands[1:]),
 }

@@ -37,7 +37,25 @@ SUPPORTED_TYPES = _rows(
     ("sine cosine tan asin acos atan2 sinh cosh asinh acosh atanh", WIDE_FLOATS),
     ("floor ceil round-nearest-afz round-nearest-even is-finite reduce-precision", WIDE_FLOATS),
     ("reduce", _NUMBERS | PRED),
+    ("dot convolution", HALVES | {"f32"}),
 )
+
+# What an algorithm lets a product multiply in. Those that split an operand into several terms are left to XLA.
+ALGORITHMS = {
+    "dot_f16_f16_f16": "f16",
+    "dot_f16_f16_f32": "f16",
+    "dot_bf16_bf16_bf16": "bf16",
+    "dot_bf16_bf16_f32": "bf16",
+    "dot_tf32_tf32_f32": "tf32",
+    "dot_f32_f32_f32": "f32",
+}
+TF32_BY_PRECISION = {"default": True, "high": True, "highest": False}
+NOT_CHANNELS_LAST = "and the kernel takes only channels-last activations (NWC, NHWC, NDHWC) and their gradients"
+
+
+def has_tf32(device: Device) -> bool:
+    return compute_capability(device) >= 80 or device.name == "gfx942"
+
 
 # By the reducer's one operation. Triton would accumulate a narrow sum or product in the narrow type.
 REDUCED_TYPES = _rows(
@@ -53,7 +71,7 @@ REFUSED_OPCODES = {
         (" ".join(opcodes.INDEXING), "it moves elements to other positions, which a row kernel does not"),
         ("shuffle dynamic-reshape", "it moves elements to other positions, which a row kernel does not"),
         ("scatter select-and-scatter", "it writes to positions that depend on the data"),
-        ("dot ragged-dot scaled-dot convolution", "matrix products are left to XLA's libraries"),
+        ("ragged-dot scaled-dot", "these matrix products are left to XLA's libraries"),
         ("cholesky triangular-solve", "linear algebra is left to XLA's libraries"),
         ("sort topk scan reduce-window map", "the emitter has no loop of this kind"),
         ("batch-norm-grad batch-norm-inference batch-norm-training", "XLA expands it later, by itself"),

@@ -1,15 +1,31 @@
 import json
+import re
 
 import pytest
 
 import fusion
-from tests.hlo.samples import ALL_REDUCE, diamond, layers, module
+from tests.hlo.samples import ALL_REDUCE, FIXTURES, diamond, layers, module
 
 
 def test_text_and_json_are_the_reports(cli, saved):
     report = fusion.explain(fusion.parse(diamond()), "a100")
     assert cli("explain", saved(diamond()), "--device", "a100") == (0, f"{report}\n", "")
     assert json.loads(cli("explain", saved(diamond()), "--json", "--device=a100").out) == report.to_dict()
+
+
+@pytest.mark.parametrize("command", ["explain", "rewrite", "emit", "verify"])
+@pytest.mark.parametrize(
+    ("name", "flag", "word", "by_default"),
+    [
+        ("causal_attention", "--no-attention", "attention", True),
+        ("grouped_convolution", "--convolutions", "convolution", False),
+    ],
+)
+def test_the_flags_for_matrix_products(cli, command, name, flag, word, by_default):
+    outcomes = [cli(command, FIXTURES / f"{name}.hlo", *flags) for flags in ([], [flag])]
+    assert [outcome.status for outcome in outcomes] == [0, 0]
+    found = [bool(re.search(rf"triton_{word}|\d  {word}  ", outcome.out)) for outcome in outcomes]
+    assert found == [by_default, not by_default]
 
 
 def test_nothing_fused_is_no_failure(cli, saved):

@@ -44,7 +44,7 @@ def test_names_that_collide_with_ours_change_nothing(kind):
 def test_identical_layers_have_identical_source():
     def layers(x, w):
         for _ in range(3):
-            x = jax.nn.softmax(x @ w)
+            x = jax.nn.softmax(jnp.cumsum(x, 0) @ w)
         return x
 
     square = jax.ShapeDtypeStruct((16, 16), jnp.float32)
@@ -66,5 +66,5 @@ def test_the_module_launches_itself():
         by_grid.assert_called_once_with((config.programs,))
         names = [b.name if b in kernel.operands + kernel.results else "scratch" for b in launch.inputs + launch.outputs]
         by_grid.return_value.assert_called_once_with(
-            *names, **config.constants, num_warps=config.tile.warps, enable_fp_fusion=False
+            *names, **config.constants, num_warps=config.tile.warps, num_stages=1, enable_fp_fusion=False
         )

@@ -9,6 +9,7 @@ import fusion
 from tests.hlo.samples import CORNERS, FIXTURES
 
 _NAMES = ("softmax", "masked_softmax", "layer_norm", "cross_entropy_grad", "softmax_in_loop", "layouts", "wrong_axis")
+_NAMES += ("causal_attention", "grouped_convolution")
 _ORIGINALS = [CORNERS, *((FIXTURES / f"{name}.hlo").read_text(encoding="utf-8") for name in _NAMES)]
 _ORIGINALS += [str(fusion.rewrite(fusion.parse(_ORIGINALS[1]))).replace("kCustom", "kLoop")]
 _TOKEN = re.compile(r"[A-Za-z_][\w.\-]*|\d+|\S")
@@ -67,9 +68,9 @@ def is_accepted(text):
         assert str(error).isprintable() and error.excerpt.endswith("^")
         return False
     assert str(fusion.parse(str(parsed))) == str(parsed)
-    report = fusion.explain(parsed)
+    report = fusion.explain(parsed, convolutions=True)
     assert str(report) and report.to_html()
-    fusion.parse(str(fusion.rewrite(parsed)))
+    fusion.parse(str(fusion.rewrite(parsed, convolutions=True)))
     return True
 
 

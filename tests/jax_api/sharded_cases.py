@@ -10,6 +10,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from tests.jax_api.support import causal_softmax, cross_entropy, normal, rms_norm, rms_norm_backward
+from tests.products.convolutions import convolve
 
 BOTH = ("a", "b")
 LABELS = np.array([0, 7, 8, 31, 16, 15, 24, 3], np.int32)
@@ -53,6 +54,22 @@ def every_combiner(x):
     return jnp.where(positive, x - x.min(-1, keepdims=True), x * (1 + x / 9).prod(-1, keepdims=True))
 
 
+def attention(q, k, v):
+    """[batch, positions, key heads, (heads of a group,) features], in full f32 as on a CPU."""
+    scores = jnp.einsum("bqhgd,bkhd->bhgqk", q, k, precision="highest")
+    return jnp.einsum("bhgqk,bkhd->bqhgd", causal_softmax(scores), v, precision="highest")
+
+
+def grouped_layer(x, w):
+    return jax.nn.relu(convolve(x, w, groups=2, precision="highest"))
+
+
+def weight_gradient(x, cotangent):
+    return jax.grad(lambda w: (convolve(x, w, groups=2, precision="highest") * cotangent).sum())(FILTERS)
+
+
+Q, K, V = normal(2, 8, 2, 2, 8), normal(2, 8, 2, 8, seed=1), normal(2, 8, 2, 8, seed=2)
+CACHE, IMAGES, FILTERS = normal(2, 32, 2, 8, seed=3), normal(4, 5, 5, 8), normal(3, 3, 4, 8, seed=1) / 4
 SUMS = frozenset({"all-reduce"})
 X, G, SCALE, CUBE = normal(8, 32), normal(8, 32, seed=1), normal(32, seed=2), normal(2, 8, 32)
 CASES = {
@@ -69,9 +86,15 @@ CASES = {
     ),
     "reduced axis": Case(causal_softmax, (normal(32, 32),), (P(None, ("b", "a")),), None, SUMS),
     "both axes": Case(rms_norm_backward, (G, X, SCALE), (P("a", "b"), P("a", "b"), P("b")), None, SUMS),
+    "attention, batch and heads": Case(attention, (Q, K, V), (P("a", None, "b"),) * 3, 16),
+    "attention, heads that share keys": Case(attention, (Q, K, V), (P("a", None, None, "b"), P("a"), P("a")), 16),
+    "attention, queries": Case(attention, (Q, K, V), (P(None, BOTH), P(), P()), 16),
+    "convolution, images": Case(grouped_layer, (normal(8, 6, 6, 8), FILTERS), (P(BOTH), P()), 72),
     "vocabulary": Case(jax.value_and_grad(one_hot_cross_entropy), (X, LABELS), (P("a", "b"), P("a")), None, SUMS),
 }
 AUTOMATIC_CASES = CASES | {
+    "attention, a cache of keys": Case(attention, (Q, CACHE, CACHE), (P(), P(None, BOTH), P(None, BOTH)), None, SUMS),
+    "convolution, weight gradient": Case(weight_gradient, (IMAGES, IMAGES[::-1]), (P(BOTH), P(BOTH)), None, SUMS),
     "labels": Case(jax.value_and_grad(cross_entropy), (X, LABELS), (P(BOTH), P(BOTH)), 2, SUMS),
     "labels in a sharded vocabulary": Case(
         jax.value_and_grad(cross_entropy), (X, LABELS), (P(None, BOTH), P()), None, SUMS

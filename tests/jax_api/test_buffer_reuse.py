@@ -14,6 +14,7 @@ from fusion.jax_api.liveness import Liveness
 from fusion.jax_api.options import Options
 from fusion.jax_api.region_call import region_p
 from fusion.jax_api.substitute import Substitution
+from fusion.match.matcher import Scope
 from fusion.runtime import models, triton_internals
 from fusion.runtime.absent_gpu import compile_for_h100
 from fusion.runtime.arrays import numpy_dtype
@@ -29,7 +30,9 @@ softmax = jax.nn.softmax
 
 
 def region_calls(function, *arguments, donated=()):
-    substitution = Substitution(Options(DEVICE, fast_math=False, interpret=False, strict=True), devices=1)
+    substitution = Substitution(
+        Options(DEVICE, fast_math=False, interpret=False, strict=True, scope=Scope()), devices=1
+    )
     fused = substitution.apply(jax.make_jaxpr(function)(*arguments), donated)
     return [equation.params["call"] for equation in fused.eqns if equation.primitive is region_p]
 

@@ -21,8 +21,10 @@ def summary(report):
 @pytest.mark.parametrize("name", programs.PROGRAMS)
 def test_both_routes_find_the_same_fusions(name):
     function, arguments = programs.PROGRAMS[name]
-    from_text = fusion.explain(fusion.load(Path(programs.__file__).with_name(f"{name}.hlo")), "sm_90")
-    assert summary(fusion.jit(function, device="sm_90").explain(*arguments)) == summary(from_text)
+    from_text = fusion.explain(
+        fusion.load(Path(programs.__file__).with_name(f"{name}.hlo")), "sm_90", convolutions=True
+    )
+    assert summary(fusion.jit(function, convolutions=True, device="sm_90").explain(*arguments)) == summary(from_text)
     assert from_text.fusions
 
 

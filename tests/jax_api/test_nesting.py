@@ -80,10 +80,11 @@ def test_a_polynomial_inside_a_diamond(launches):
 
 def test_rematerialisation_is_kept(launches):
     step = jax.value_and_grad(lambda x: jnp.sin(jax.checkpoint(lambda y: jax.nn.softmax(y @ W) @ W)(x)).sum())
-    ours, theirs = operations(interpreted(step).lower(X)), operations(jax.jit(step).lower(X))
+    fused = interpreted(step, attention=False)  # so that the dots can be counted
+    ours, theirs = operations(fused.lower(X)), operations(jax.jit(step).lower(X))
     for name in ("stablehlo.optimization_barrier", "stablehlo.dot_general"):
         assert ours[name] == theirs[name] > 0
-    assert_same(interpreted(step)(X), jax.jit(step)(X))
+    assert_same(fused(X), jax.jit(step)(X))
     assert len(launches) >= 2
 
 

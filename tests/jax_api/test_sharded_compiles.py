@@ -15,7 +15,7 @@ pytestmark = pytest.mark.offline_gpu
 
 
 def compiled_for(function, types):
-    return fusion.jit(function, device="h100", strict=True).lower(*types).compile()
+    return fusion.jit(function, device="h100", strict=True, convolutions=True).lower(*types).compile()
 
 
 def largest_operand(call):
@@ -30,7 +30,8 @@ def test_kernels_run_per_shard_and_nothing_is_gathered(kind, name):
     assert collectives(compiled) == case.collectives
     if case.kernel_rows:
         shard = NamedSharding(mesh, case.specs[0]).shard_shape(case.arguments[0].shape)
-        assert largest_operand(triton_calls(compiled)[0]) == np.prod(shard)
+        sizes = [operand.shape.size for operand in triton_calls(compiled)[0].operands]
+        assert np.prod(shard) in sizes if "attention" in name else max(sizes) == np.prod(shard)
     else:
         assert not triton_calls(compiled)
 

@@ -12,7 +12,7 @@ from jaxlib import xla_client
 
 from fusion.jax_api import kernel_call, region_call, substitute
 from fusion.jax_api.evaluate import evaluate
-from tests.jax_api.sharded_cases import AUTOMATIC_CASES, BOTH, CASES, SCALE, G, X, every_combiner, mesh_of
+from tests.jax_api.sharded_cases import AUTOMATIC_CASES, BOTH, CASES, SCALE, G, Q, X, attention, every_combiner, mesh_of
 from tests.jax_api.support import (
     assert_same,
     collectives,
@@ -53,7 +53,7 @@ def test_explicit_mesh(name, devices, launches):
     case, mesh = CASES[name], mesh_of(devices, AxisType.Explicit)
     want = on_one_device(case)
     with jax.set_mesh(mesh):
-        got = interpreted(case.function)(*case.placed(mesh))
+        got = interpreted(case.function, convolutions=True)(*case.placed(mesh))
         types = jax.jit(case.function).eval_shape(*case.placed(mesh))
     assert_same(got, want)
     for result, expected in zip(jax.tree.leaves(got), jax.tree.leaves(types), strict=True):
@@ -65,7 +65,7 @@ def test_explicit_mesh(name, devices, launches):
 def test_automatic_mesh(name, devices, gpu_route):
     case = AUTOMATIC_CASES[name]
     arguments = case.placed(mesh_of(devices, AxisType.Auto))
-    compiled = interpreted(case.function).lower(*arguments).compile()
+    compiled = interpreted(case.function, convolutions=True).lower(*arguments).compile()
     assert_same(compiled(*arguments), on_one_device(case))
     assert collectives(compiled) == case.collectives
     assert gpu_route == ([case.kernel_rows] if case.kernel_rows else [])
@@ -91,6 +91,16 @@ def test_shards_of_unequal_size(spec, devices, gpu_route):
     g, x, scale = normal(7, 13), normal(7, 13, seed=1), normal(13)
     everywhere = NamedSharding(sharding.mesh, P())
     assert_same(interpreted(constrained, in_shardings=everywhere)(g, x, scale), jax.jit(function)(g + 1, x + 1, scale))
+
+
+def test_keys_in_shards_of_unequal_size(devices, gpu_route):
+    keys = NamedSharding(mesh_of(devices, AxisType.Auto), P(None, BOTH))
+
+    def constrained(q, k):
+        return attention(q, *(jax.lax.with_sharding_constraint(k + shift, keys) for shift in (1, 2)))
+
+    k, fused = normal(2, 7, 2, 8), interpreted(constrained, in_shardings=NamedSharding(keys.mesh, P()))
+    assert_same(fused(Q, k), attention(Q, k + 1, k + 2))
 
 
 def test_every_combiner_along_a_sharded_axis(devices, gpu_route):

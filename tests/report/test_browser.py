@@ -87,8 +87,8 @@ def test_pointing_at_a_box_lights_its_instruction_and_source_line(visit, block):
 
 def test_the_filter(visit, block):
     page = visit(block.to_html())
-    page.fill("#filter", "SOFTMAX")
-    assert page.locator("tbody tr:visible a").all_inner_texts() == ["softmax"]
+    page.fill("#filter", "ATTENTION")
+    assert page.locator("tbody tr:visible a").all_inner_texts() == ["attention"]
 
 
 def test_the_blocker_stands_out_and_hostile_text_stays_text(visit):

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import pytest
 
 import fusion
+from fusion.match.matcher import Scope
 from fusion.passes.pipeline import plan_module
 from fusion.runtime.interpret import interpret
 from fusion.runtime.verify import verify_plan
@@ -36,6 +37,8 @@ def verdict_with_fault(name, right, wrong):
         ("layer_norm_one_pass", "tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)", "tl.minimum(a, b)"),
         ("cross_entropy_grad", "(columns).to(tl.int32)", "(columns + 1).to(tl.int32)"),
         ("rms_norm_backward", "rows < 21", "rows < 20"),
+        ("causal_attention", "_running * decay_1,", "_running,"),
+        ("causal_attention", "_high == 0)", "_low == 0)"),
     ],
 )
 def test_a_planted_fault_is_a_mismatch(name, right, wrong):
@@ -62,7 +65,7 @@ def test_a_big_region_runs_on_few_rows_with_its_own_schedule():
 
     ((fused, verdict),) = verify_plan(plan_module(lowered(masked, *shapes), fusion.get_device()), run)
     assert verdict.mismatch == ""
-    assert verdict.rows < 64
+    assert verdict.space.rows < 64
     assert set(launched) == {((3, 3, 3, 2048), fused.schedule.tiles)}
 
 
@@ -73,5 +76,6 @@ def test_the_fixtures_verify_on_the_gpu(file, fast_math):
     from fusion.runtime import gpu
 
     device = fusion.get_device(gpu.attached_architecture(), fast_math=fast_math)
-    verdicts = verify_plan(plan_module(fusion.load(file), device), lambda *run: gpu.run_on_gpu(*run, device=device))
+    plan = plan_module(fusion.load(file), device, scope=Scope(convolutions=True))
+    verdicts = verify_plan(plan, lambda *run: gpu.run_on_gpu(*run, device=device))
     assert [verdict.mismatch for _, verdict in verdicts if verdict.mismatch] == []

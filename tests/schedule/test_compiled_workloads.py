@@ -1,4 +1,4 @@
-"""The benchmark's kernels, as the compiler sees them. `--exhaustive` compiles every workload."""
+"""The benchmark's row kernels, as the compiler sees them. `--exhaustive` compiles every workload."""
 
 import re
 
@@ -13,6 +13,7 @@ from tests.kernels import kernel_of, lowered
 
 SHARED_MEMORY_WITHOUT_OPT_IN = 48 * 1024
 WORKLOADS = {workload.name: workload for suite in SUITES.values() for workload in suite}
+ROW_KERNELS = [workload.name for suite in ("short", "rows") for workload in SUITES[suite]]
 SHORT = [workload.name for workload in SUITES["short"]]
 SAMPLE = ["capped causal softmax", "cross-entropy + grad 32000", "rms norm backward"]
 
@@ -20,9 +21,9 @@ SAMPLE = ["capped causal softmax", "cross-entropy + grad 32000", "rms norm backw
 def pytest_generate_tests(metafunc):
     exhaustive = metafunc.config.getoption("--exhaustive")
     if "name" in metafunc.fixturenames:
-        metafunc.parametrize("name", WORKLOADS if exhaustive else SAMPLE)
+        metafunc.parametrize("name", ROW_KERNELS if exhaustive else SAMPLE)
     if "portable" in metafunc.fixturenames:
-        metafunc.parametrize("portable", WORKLOADS if exhaustive else SHORT)
+        metafunc.parametrize("portable", ROW_KERNELS if exhaustive else SHORT)
 
 
 def kernel_for(name, device):
@@ -83,4 +84,5 @@ def test_values_on_the_gpu(every):
 
     workload = WORKLOADS[every]
     arguments = random_arguments(workload)
-    assert relative_error(fusion.jit(workload.function)(*arguments), jax.jit(workload.function)(*arguments)) < 1e-2
+    fused = fusion.jit(workload.function, convolutions=True, strict=True)
+    assert relative_error(fused(*arguments), jax.jit(workload.function)(*arguments)) < 1e-2

@@ -1,11 +1,12 @@
-"""The factors of a region's iteration space: the stretches of its two axes that devices can divide."""
+"""The factors of a region's iteration space: the stretches of its axes that can get other sizes."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 from itertools import pairwise
 
 from fusion.hlo.ir import Instruction
-from fusion.match.axes import COLUMN, ROW, Digit, Digits
+from fusion.match.axes import COLUMN, ROW, Digit, Digits, Space
 from fusion.match.region import Region
 
 
@@ -15,10 +16,10 @@ class Factors:
     def __init__(self, region: Region) -> None:
         self._region = region
         self._edges: dict[str, list[int]] = {}  # where every value can be cut
-        self.divisible: set[Digit] = set()
+        self.resizable: set[Digit] = set()
         digits = {digit for axis_map in region.maps.values() for dim in axis_map for digit in dim}
-        for axis in (ROW, COLUMN):
-            edges = {1, region.space.length(axis)}
+        for axis, length in region.lengths.items():
+            edges = {1, length}
             edges |= {edge for d in digits if d.axis == axis for edge in (d.stride, d.stride * d.size)}
             # Where one value splits an axis as 6x4 and another as 4x6, only whole twelves can be dealt out.
             edges |= {
@@ -26,7 +27,11 @@ class Factors:
             }
             self._edges[axis] = _shared(edges)
             stretches = (pair for pair in pairwise(self._edges[axis]) if not _within(edges, *pair))
-            self.divisible |= {Digit(axis, high // low, low) for low, high in stretches}
+            self.resizable |= {Digit(axis, high // low, low) for low, high in stretches}
+        self.divisible = set(self.resizable)  # among devices
+        if convolution := region.convolution:  # only what two of its three arrays run along
+            held = Counter(piece for value in (convolution, *convolution.operands) for piece in self.of_value(value))
+            self.divisible &= {piece for piece, count in held.items() if count > 1}
 
     def of_dimension(self, digits: Digits) -> Digits:
         """The digits, cut so that each is either a factor or has no part in one."""
@@ -52,6 +57,10 @@ class Factors:
             return edge // math.prod(f.size for f in below) * math.prod(sizes[f] for f in below)
 
         return Digit(digit.axis, moved(digit.stride * digit.size) // moved(digit.stride), moved(digit.stride))
+
+    def shrunk_space(self, sizes: Mapping[Digit, int]) -> Space:
+        rows, columns = self._region.space
+        return Space(self.shrunk(Digit(ROW, rows), sizes).size, self.shrunk(Digit(COLUMN, columns), sizes).size)
 
 
 def _shared(edges: set[int]) -> list[int]:

@@ -1,0 +1,31 @@
+"""What a reader has to know about a fusion with a matrix product, or about one that did not get its products."""
+
+from fusion.passes.plan import Fusion
+from fusion.schedule.heads import Heads
+from fusion.schedule.key_sweeps import KeySweeps
+from fusion.schedule.masks import find_masks
+from fusion.target.devices import Device
+from fusion.target.products import compute_type, compute_type_reason
+
+_MOVES_ROUNDING = (
+    "Attention moves a rounding: the probabilities are rounded before they are normalised, not after. "
+    "attention=False or --no-attention turns it off."
+)
+_SKIPS_BLOCKS = "Attention skips fully masked blocks. That assumes finite inputs, and scores far above the mask's fill."
+
+
+def notes_on(fusion: Fusion, device: Device) -> list[str]:
+    region, notes = fusion.region, list[str]()
+    if obstacle := fusion.match.not_attention:
+        notes.append(f"Not fused as attention ({obstacle.code}): {obstacle.reason}.")
+    if region.products and not region.convolution:
+        plan = KeySweeps(Heads(region))
+        notes += [_MOVES_ROUNDING] * (plan.heads.contraction in plan.relative)
+        notes += [_SKIPS_BLOCKS] * bool(find_masks(plan))
+        if len(plan.sweeps) > 1:
+            notes.append(f"This attention is no plain softmax, so it computes the scores {len(plan.sweeps)} times.")
+    for product in region.products:
+        if reason := compute_type_reason(product, device):
+            name = "TF32" if compute_type(product, device) == "tf32" else "full f32"
+            notes.append(f"An f32 {product.opcode} multiplies in {name}: {reason}.")
+    return list(dict.fromkeys(notes))

@@ -1,0 +1,165 @@
+"""The conditions that rule keys out, and that a kernel can decide for a whole block before it loads the block."""
+
+import math
+from typing import NamedTuple
+
+from fusion.hlo import dtypes, opcodes, reducers
+from fusion.hlo.ir import Instruction, post_order
+from fusion.hlo.literals import uniform_value
+from fusion.match.axes import COLUMN, ROW
+from fusion.schedule.key_sweeps import KeySweeps
+
+HIGHEST_FILL = -0.99e9  # -1e9, also once it is rounded to bf16
+_HIGHEST_SCALED_FILL = -1e7  # what a scale applied after the mask may make of it
+_MODERATE = 1e5
+_BOUNDED_LOGIC = ("and", "not", "or")
+_BOUNDED_ARITHMETIC = ("abs", "add", "maximum", "minimum", "multiply", "negate", "subtract")
+
+
+class Mask(NamedTuple):
+    condition: Instruction
+    hides_when: bool
+    fill: float  # about the most that a hidden score can be
+
+
+class _Range(NamedTuple):
+    """Where a value lies, give or take something of moderate size, such as a score, unless it is exact."""
+
+    low: float
+    high: float
+    is_exact: bool = False
+
+    @property
+    def value(self) -> float | None:
+        return self.low if self.is_exact and self.low == self.high else None
+
+
+_UNKNOWN, _ANYTHING = _Range(0, 0), _Range(-math.inf, math.inf)
+
+
+def find_masks(plan: KeySweeps) -> list[Mask]:
+    """Each hides a block from every fold. None is found unless one sweep does all the work."""
+    if len(plan.sweeps) > 1 or plan.heads.contraction not in plan.relative:
+        return []
+    bounded, masks = _bounded_values(plan), list[Mask]()
+
+    def unless_a_mask(value: Instruction) -> tuple[Instruction, ...]:
+        if value in bounded and value.shape.dtype == "pred" and plan.has_columns(value):
+            for outcome in (False, True):
+                if (fill := _fill(plan, value, outcome)) is not None:
+                    masks.append(Mask(value, outcome, fill))
+                    return ()
+        return () if value is plan.heads.scores or not plan.has_columns(value) else value.operands
+
+    for _ in post_order(map(plan.summand, plan.sweeps[0]), unless_a_mask):
+        pass
+    return masks
+
+
+def _bounded_values(plan: KeySweeps) -> set[Instruction]:
+    """Those with cheap bounds over a block: functions of the query or of the key, and simple combinations of such."""
+    late, bounded = {plan.heads.scores}, set[Instruction]()
+    for value in plan.heads.region.body.instructions:
+        if plan.level[value] or not late.isdisjoint(value.operands):
+            late.add(value)
+        is_combination = bounded.issuperset(value.operands) and _has_bounds_rule(value)
+        if value not in late and (is_combination or plan.spans[value] != {ROW, COLUMN}):
+            bounded.add(value)
+    return bounded
+
+
+def _has_bounds_rule(value: Instruction) -> bool:
+    """Whether `emit/bounds.py` can bound it, given bounds on its operands."""
+    dtype = value.shape.dtype
+    if value.opcode == "convert":
+        source = value.operands[0].shape.dtype
+        if dtype in dtypes.INTEGERS:
+            return source not in dtypes.FLOATS
+        return dtype == "pred" or dtype in dtypes.WIDE_FLOATS or (dtype in dtypes.HALVES and source in ("pred", "f32"))
+    rules = _BOUNDED_LOGIC if dtype == "pred" else _BOUNDED_ARITHMETIC
+    return value.opcode in opcodes.VIEWS or value.opcode in ("compare", "copy", "select", *rules)
+
+
+def _fill(plan: KeySweeps, condition: Instruction, outcome: bool) -> float | None:
+    """The scores where the condition has this outcome, if no fold would notice those keys."""
+    ranges = {condition: _Range(outcome, outcome, True)}
+    for value in plan.heads.region.body.instructions:
+        if value not in ranges:
+            ranges[value] = _range(value, [ranges[operand] for operand in value.operands])
+    if not any(each.high <= HIGHEST_FILL and plan.has_columns(value) for value, each in ranges.items()):
+        return None
+    fills = []
+    for fold in plan.sweeps[0]:
+        if fold in plan.relative:
+            exponent = plan.relative[fold].exponent
+            fills.append(ranges[exponent.values].high * min(exponent.scale, 1))
+        elif fold is plan.pivot:
+            fills.append(ranges[fold.operands[0]].high)
+        elif ranges[fold.operands[0]].value != reducers.neutral_value(reducers.combiner_of(fold), fold.shape.dtype):
+            return None
+    return max(fills) if all(fill <= _HIGHEST_SCALED_FILL for fill in fills) else None
+
+
+def _range(value: Instruction, operands: list[_Range]) -> _Range:
+    opcode, known = value.opcode, [operand.value for operand in operands]
+    if opcode == "constant":
+        return _exactly(uniform_value(value) or 0)
+    if opcode in ("reduce", "dot"):
+        return _UNKNOWN
+    if opcode in opcodes.VIEWS or opcode == "copy":
+        return operands[0]
+    if opcode == "select":
+        a, b = operands[1:]
+        either = _Range(min(a.low, b.low), max(a.high, b.high), a.is_exact and b.is_exact)
+        return either if known[0] is None else a if known[0] else b
+    if value.shape.dtype == "pred":
+        return _truth(value, known)
+    # Zero and one are what masks are made of, and no type rounds or wraps them.
+    result = _arithmetic(opcode, operands) if value.shape.dtype not in dtypes.F8 else None
+    if result and (value.shape.dtype in dtypes.FLOATS or result.value in (0, 1)):
+        return result if result.low <= result.high else _ANYTHING
+    return _UNKNOWN if all(abs(edge) < _MODERATE for each in operands for edge in each[:2]) else _ANYTHING
+
+
+def _arithmetic(opcode: str, operands: list[_Range]) -> _Range | None:
+    if not operands:
+        return None
+    a, b, is_exact = operands[0], operands[-1], all(operand.is_exact for operand in operands)
+    if opcode == "multiply" and b.value is None:
+        a, b = b, a
+    match opcode:
+        case "convert":
+            return a
+        case "negate":
+            return _Range(-a.high, -a.low, is_exact)
+        case "add":
+            return _Range(a.low + b.low, a.high + b.high, is_exact)
+        case "subtract":
+            return _Range(a.low - b.high, a.high - b.low, is_exact)
+        case "maximum" | "minimum":
+            pick = max if opcode == "maximum" else min
+            return _Range(pick(a.low, b.low), pick(a.high, b.high), is_exact)
+        case "multiply" | "divide" if b.value is not None and (b.value or opcode == "multiply"):
+            factor = b.value if opcode == "multiply" else 1 / b.value
+            if is_exact or abs(factor) < _MODERATE:
+                low, high = sorted((a.low * factor, a.high * factor))
+                return _Range(low, high, is_exact)
+        case "sqrt" if a.value is not None and a.value >= 0:
+            return _exactly(math.sqrt(a.value))
+    return None
+
+
+def _truth(value: Instruction, known: list[float | None]) -> _Range:
+    opcode = value.opcode
+    if opcode in ("and", "or") and (decisive := opcode == "or") in known:
+        return _exactly(decisive)
+    if None not in known and opcode in ("and", "or", "convert", "not"):
+        return _exactly(bool(known[0]) != (opcode == "not"))
+    if opcode == "compare" and (a := known[0]) is not None and (b := known[1]) is not None and {a, b} <= {0, 0.5, 1}:
+        outcomes = {"EQ": a == b, "NE": a != b, "LT": a < b, "LE": a <= b, "GT": a > b, "GE": a >= b}
+        return _exactly(outcomes[value.attributes["direction"]])
+    return _Range(0, 1, True)
+
+
+def _exactly(number: float) -> _Range:
+    return _ANYTHING if math.isnan(number) else _Range(number, number, True)
