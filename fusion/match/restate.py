@@ -1,4 +1,4 @@
-"""Indexing that a region can hold once it is spelled as elementwise code. Only the matcher sees that spelling."""
+"""Instructions that a region can hold once they are spelled as elementwise code, which only the matcher sees."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -6,12 +6,14 @@ from typing import NamedTuple
 
 from fusion.hlo.builder import Builder
 from fusion.hlo.ir import Computation, Instruction
+from fusion.match.outer_products import restated_outer_product
 from fusion.match.picks import restated_pick
 from fusion.match.slices import restated_slice
 from fusion.target.support import Predicate
 
 # A rule adds instructions, of which the last has the given one's value; or it returns None.
 _RULES: dict[str, Callable[[Builder, Instruction], Instruction | None]] = {
+    "dot": restated_outer_product,
     "dynamic-slice": restated_slice,
     "gather": restated_pick,
     "scatter": restated_pick,

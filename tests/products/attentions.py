@@ -176,6 +176,11 @@ PROGRAMS = {
         heads(),
         (RANDOM.random((1, 2, 70, 150)) < 0.75,),
     ),
+    "a factor for each head": Program(
+        lambda q, k, v, kept: attend(q, k, v, weights=lambda s: jnp.einsum("bhqk,h->bhqk", nn.softmax(s), kept)),
+        heads(),
+        (np.float32([0.5, 3]),),
+    ),
     "normalised last": Program(normalised_last, heads()),
     "logsumexp too": Program(with_logsumexp, heads()),
     "log-softmax": Program(partial(attend, weights=lambda s: jnp.exp(nn.log_softmax(s))), heads()),

@@ -21,6 +21,9 @@ from tests.products.checks import module_of, plan_of, worst_share
 # With what each multiplies in: gfx90a has no TF32.
 SETTINGS = {"bf16": (bf16, "sm_90"), "f16": (f16, "sm_80"), "tf32": (f32, "gfx942"), "f32": (f32, "gfx90a")}
 
+# Batch, key heads, heads of a group, queries, two axes of keys, and the heads of keys and of values.
+AXES = dict(zip("bhgqkKdw", [(1, 2, 3), (1, 2), (1, 3), (1, 5, 33), (2, 41), (1, 3), (2, 19), (1, 4, 17)], strict=True))
+
 
 def pytest_generate_tests(metafunc):
     if "setting" in metafunc.fixturenames:
@@ -81,6 +84,35 @@ def test_skipping_changes_no_value_under_a_random_mask(seed):
     run = run_fused(module, arguments, kind, fusion.get_device("gfx90a"))
     assert [(each.pattern, each.schedule.kind) for each in run.plan.fusions] == [("attention", kind)]
     assert worst_share(run.results, module, arguments, "gfx90a") <= 1
+
+
+def test_axes_in_a_random_order(seed):
+    chooser = random.Random(seed)
+    sizes = {axis: chooser.choice(choices) for axis, choices in AXES.items()}
+
+    def shuffled(always, maybe=""):
+        axes = [*always, *(axis for axis in maybe if chooser.random() < 0.7)]
+        return "".join(chooser.sample(axes, len(axes)))
+
+    q, k, v = shuffled("qdg", "bh"), shuffled("kKdb", "h"), shuffled("kKwb", "h")
+    rows = "qgb" + "h" * ("h" in q + k)
+    scores, bias = shuffled(rows + "kK"), shuffled("k", rows)
+    result = shuffled(rows + "w")
+    v = v if "h" in rows else v.replace("h", "")
+
+    def function(queries, keys, values, added):
+        spread = jnp.expand_dims(
+            jnp.einsum(f"{bias}->{''.join(a for a in scores if a in bias)}", added),
+            [place for place, axis in enumerate(scores) if axis not in bias],
+        )
+        logits = jnp.einsum(f"{q},{k}->{scores}", queries, keys) + spread
+        weights = nn.softmax(logits, (scores.index("k"), scores.index("K")))
+        return jnp.einsum(f"{scores},{v}->{result}", weights, values).reshape(-1)
+
+    arguments = Program(function, [[sizes[axis] for axis in each] for each in (q, k, v, bias)]).arguments(f32)
+    fused = interpreted(function, device="gfx90a")
+    assert [entry.pattern for entry in fused.explain(*arguments).fusions] == ["attention"]
+    assert worst_share(fused(*arguments), module_of(function, *arguments), arguments, "gfx90a") <= 1
 
 
 def share_of_keys_loaded(function, length, *others):
