@@ -5,16 +5,16 @@ from collections.abc import Sequence
 
 from fusion.emit.accumulators import masked
 from fusion.emit.body import Body, Setting
-from fusion.emit.bounds import Bounds, Interval
+from fusion.emit.bounds import Bounds
 from fusion.emit.code import number
-from fusion.emit.frame import Frame, Lanes
+from fusion.emit.frame import Frame
 from fusion.emit.kernel import Buffer, Config, Launch
 from fusion.emit.key_blocks import Block, KeyBlocks, Running
 from fusion.emit.operations import constant, convert
 from fusion.hlo import reducers
 from fusion.hlo.ir import Instruction
 from fusion.hlo.shape import Shape
-from fusion.match.axes import COLUMN, ROW, WIDTH, Digit, Digits, flatten
+from fusion.match.axes import ROW, WIDTH, Digit, Digits, flatten
 from fusion.schedule.heads import Heads
 from fusion.schedule.key_sweeps import KeySweeps, Relative
 from fusion.schedule.masks import HIGHEST_FILL, find_masks
@@ -149,16 +149,13 @@ class _Function:
 
     def _skipping_loops(self, running: Running, first: str, last: str) -> None:
         """Each round takes a run of whole blocks, then a run of partly masked ones, then passes the hidden ones."""
-        code, per_row = self._code, self._blocks.per_row
+        code = self._code
         reach = max(min(_KEYS_DECIDED_AT_ONCE, power_of_two_above(self._keys)), self._widest)
-        bounds = Bounds(self._masks, self._plan.spans, per_row)
+        bounds = Bounds(self._masks, self._plan, self._blocks.per_row)
         cursor = code.define("cursor", f"tl.full((), 0, tl.int32) + {first}")
         with code.block(f"while {cursor} < {last}"):
-            starts = code.define("starts", f"{cursor} + tl.arange(0, {reach} // COLUMNS)[:, None] * COLUMNS")
-            keys = code.define("keys", f"tl.minimum({starts} + tl.arange(0, COLUMNS)[None, :], {self._keys - 1})")
-            ends = code.define("ends", f"tl.minimum({starts} + COLUMNS, {self._keys}) - 1")
-            blocks = self._blocks.frame({COLUMN: Lanes(keys, "COLUMNS")}, per_row.variables)
-            hidden, whole = bounds.decide(blocks, Interval(starts, ends))
+            starts = code.define("starts", f"{cursor} + tl.arange(0, {reach} // COLUMNS) * COLUMNS")
+            hidden, whole = bounds.decide(starts)
             due = code.define("due", f"({hidden} == 0) & ({starts} < {last})")
             code.line(f"{whole} = {whole} & {due} & ({starts} + COLUMNS <= {self._keys})")
             limit = code.define("limit", f"tl.minimum({cursor} + {reach}, {last})")

@@ -7,7 +7,7 @@ from fusion.emit.body import Body
 from fusion.emit.indexing import spell
 from fusion.emit.kernel import Buffer
 from fusion.emit.values import Values
-from fusion.hlo.ir import Instruction, post_order
+from fusion.hlo.ir import Instruction
 from fusion.match.axes import Digit, Digits, storage_digits
 
 
@@ -68,13 +68,3 @@ class Frame(Values):
 
     def _load(self, parameter: Instruction) -> str:
         return self.load(self.setting.operands[parameter], self.stored_digits(parameter))
-
-    def _is_block(self, value: Instruction) -> bool:
-        return value.opcode == "tanh" and any(
-            self.axes(self.stored_digits(origin)) if origin.opcode == "parameter" else origin.opcode == "dot"
-            for origin in _origins(value)
-        )
-
-
-def _origins(value: Instruction) -> list[Instruction]:
-    return list(post_order([value], lambda each: () if each.opcode in ("dot", "reduce") else each.operands))

@@ -45,9 +45,9 @@ class Values(ABC):
     @abstractmethod
     def _load(self, parameter: Instruction) -> str: ...
 
-    @abstractmethod
     def _is_block(self, value: Instruction) -> bool:
         """Whether its variable is sure to have at least two elements."""
+        return False
 
     def _dependencies(self, value: Instruction) -> tuple[Instruction, ...]:
         return value.operands

@@ -1,6 +1,6 @@
 """Attention: a region whose rows one dot produces and another contracts."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import cached_property
 
 from fusion.hlo import opcodes
@@ -20,12 +20,15 @@ _QUERIES_IN_A_TILE = 64
 
 
 class _RolesBetweenDots(Roles):
-    """Nothing of the scores' size is worth storing."""
+    """Nothing of the scores' size is worth storing, and a dot can read what the kernel computes."""
 
     most_recomputed = _MOST_RECOMPUTED
 
     def pays_to_absorb(self, producer: Instruction) -> bool:
         return True
+
+    def must_be_stored(self, instruction: Instruction, but_for: Collection[str] = ()) -> bool:
+        return super().must_be_stored(instruction, ("dot", *but_for))
 
 
 class AttentionFinder:

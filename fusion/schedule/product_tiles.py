@@ -78,6 +78,7 @@ class _Footprint:
         self._size = 2 if self.family == "half" else 4
         self._depth, self._width = padded(heads.depth), padded(heads.width)
         self._loads = [_load(region, p) for p in region.body.parameters if plan.spans[p] == {ROW, COLUMN}]
+        self._per_key = sum(_load(region, p)[0] for p in region.body.parameters if plan.spans[p] == {COLUMN})
         self._is_padded = bool(region.space.columns % 64) or (self._depth, self._width) != (heads.depth, heads.width)
         self._has_tanh = any(value.opcode == "tanh" for value in region.body.instructions)
         operands = [p for p in region.body.parameters if COLUMN in plan.spans[p] and plan.spans[p] & {DEPTH, WIDTH}]
@@ -93,7 +94,7 @@ class _Footprint:
     def _shared_bytes(self, tile: Tile) -> int:
         scores, size = tile.rows * tile.columns, self._size
         block = tile.columns * (self._depth + self._width)
-        in_flight = block * self._stored_size + scores * sum(s for s, _ in self._loads)
+        in_flight = block * self._stored_size + scores * sum(s for s, _ in self._loads) + tile.columns * self._per_key
         weights = scores * size * (self._device.name != "sm_90" or tile.rows < _WGMMA_ROWS)
         # Where the matrix units read shared memory themselves, the block that they work on stays there too.
         blocks = tile.stages if self._device.name in ("sm_90", "sm_100") else max(tile.stages - 1, 1)
@@ -163,7 +164,7 @@ def _best(
     candidates: Sequence[Tile], footprint: Callable[[Tile], tuple[int, float]], work: int, device: Device
 ) -> tuple[Tile, ...]:
     """A footprint is bytes of shared memory and words per thread. Too many words spill; too many bytes cannot run."""
-    limit = architecture(device).shared_kib * 1024
+    limit = (architecture(device).shared_kib - 2) * 1024  # reductions across warps take a little more
     runnable = [tile for tile in dict.fromkeys(candidates) if footprint(tile)[0] <= limit] or [candidates[-1]]
     tiles = [tile for tile in runnable if footprint(tile)[1] <= _MOST_WORDS]
     return tuple(tiles[: _MOST_TILES if work >= _WORTH_TUNING else 1] or [min(runnable, key=lambda t: footprint(t)[1])])
