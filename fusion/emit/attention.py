@@ -202,7 +202,7 @@ class _Function:
         total = code.define(folded.name, f"{running[folded]} * {factor}")
         if folded is not self._heads.contraction and relative.is_plain:  # then NaN is right too
             return total
-        in_f16 = relative.rounds_to_f16 or blocks.contracts_in == "f16"
+        in_f16 = relative.rounds_to_f16 or blocks.multiplier.compute_type == "f16"
         limit = _LARGEST_FACTOR_IN_F16 if in_f16 else _LARGEST_FACTOR
         holds = code.define(folded.name, f'(tl.abs({total}) < float("inf")) & (tl.abs({factor}) <= {limit})', "_holds")
         blocks.hoist([folded])

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from fusion.emit.body import Body
+from fusion.emit.code import Code
 from fusion.emit.indexing import spell
 from fusion.emit.kernel import Buffer
 from fusion.emit.values import Values
@@ -17,6 +18,12 @@ class Lanes(NamedTuple):
     variable: str
     size: str
     mask: str = ""  # of the lanes that may be read; empty if all may
+
+
+def lanes_of(code: Code, name: str, start: str, size: str, orientation: str, limit: int | None) -> Lanes:
+    """`size` indices from `start`, masked if they can reach a `limit`."""
+    index = code.define(name, " + ".join(filter(None, [start, f"tl.arange(0, {size}){orientation}"])))
+    return Lanes(index, size, f"({index} < {limit})" if limit else "")
 
 
 class Frame(Values):

@@ -7,12 +7,13 @@ from typing import NamedTuple
 from fusion.emit.accumulators import PER_ROW, masked, neutral
 from fusion.emit.body import Body
 from fusion.emit.code import number
-from fusion.emit.dots import Multiplier
-from fusion.emit.frame import Frame, Lanes
-from fusion.emit.operations import constant, convert, fold
-from fusion.hlo.ir import Instruction, past_views, post_order
+from fusion.emit.dots import Multiplier, padding_of
+from fusion.emit.frame import Frame, Lanes, lanes_of
+from fusion.emit.operations import constant, fold
+from fusion.emit.scores import Scores
+from fusion.hlo.ir import Instruction, post_order
 from fusion.hlo.reducers import combiner_of
-from fusion.match.axes import COLUMN, DEPTH, ROW, WIDTH
+from fusion.match.axes import COLUMN, ROW, WIDTH
 from fusion.schedule.key_sweeps import KeySweeps, Relative
 from fusion.schedule.product_tiles import padded
 from fusion.target.products import compute_type
@@ -31,28 +32,18 @@ class KeyBlocks:
 
     def __init__(self, body: Body, plan: KeySweeps) -> None:
         self._body, self._code, self._plan, self._heads = body, body.code, plan, plan.heads
-        heads, device = plan.heads, body.setting.operations.device
-        self._first, self._second = (Multiplier(device, compute_type(dot, device)) for dot in heads.region.products)
-        self._query, self._key, self.contracts_in = heads.query, heads.key, self._second.compute_type
-        narrow = [
-            past_views(value).operands[0] for value in heads.scores.operands if past_views(value).opcode == "convert"
-        ]
-        if self._first.compute_type == "tf32" and [v.shape.dtype for v in narrow] in (["f16"] * 2, ["bf16"] * 2):
-            # The same products, at twice the speed.
-            self._first = Multiplier(device, narrow[0].shape.dtype)
-            self._query, self._key = (past_views(value).operands[0] for value in (heads.query, heads.key))
-        self._rows = Lanes("rows", "ROWS")
-        self.per_row = self.frame({ROW: self._rows, COLUMN: Lanes("", "1")})
-        self._width = self._head("width", heads.width, "[None, :]")
-        self._key_depth = self._head("key_depth", heads.depth, "[:, None]")
-        queries = self.frame({ROW: self._rows, DEPTH: self._head("depth", heads.depth, "[None, :]")})
-        self._queries = self._operand("queries", queries, self._query, DEPTH, self._first)
+        heads, device, width = plan.heads, body.setting.operations.device, padded(plan.heads.width)
+        self.multiplier = Multiplier(device, compute_type(heads.contraction, device))
+        self._rows, limit = Lanes("rows", "ROWS"), heads.width if heads.width < width else None
+        self._width = lanes_of(self._code, "width", "", str(width), "[None, :]", limit)
+        self._scores = Scores(body, plan, self._rows)
+        self.per_row = self._frame({ROW: self._rows, COLUMN: Lanes("", "1")})
 
-    def frame(self, lanes: Mapping[str, Lanes], known: Mapping[Instruction, str] | None = None) -> Frame:
+    def _frame(self, lanes: Mapping[str, Lanes], known: Mapping[Instruction, str] | None = None) -> Frame:
         return Frame(self._body, lanes, self._heads.is_shared, known)
 
     def outputs(self) -> Frame:
-        return self.frame({ROW: self._rows, WIDTH: self._width}, self.per_row.variables)
+        return self._frame({ROW: self._rows, WIDTH: self._width}, self.per_row.variables)
 
     def empty(self, folded: Instruction) -> str:
         """A fold's value before the first block."""
@@ -79,10 +70,8 @@ class KeyBlocks:
         """Add a block of keys. Without the pivot among them, folds are computed as written."""
         plan, heads, code = self._plan, self._heads, self._code
         columns = self._keys("key_columns", block, "[None, :]")
-        tile = self.frame({ROW: self._rows, COLUMN: columns}, {**self.per_row.variables, **(known or {})})
-        keys = self.frame({DEPTH: self._key_depth, COLUMN: columns})
-        product = self._first.product(self._queries, self._operand("keys", keys, self._key, DEPTH, self._first))
-        tile.variables[heads.scores] = code.define("scores", convert(product, "f32", heads.scores.shape.dtype))
+        tile = self._frame({ROW: self._rows, COLUMN: columns}, {**self.per_row.variables, **(known or {})})
+        tile.variables[heads.scores] = self._scores.of(columns)
         earlier, masks = dict(running), dict.fromkeys(running, columns.mask)
         if plan.pivot in running:
             moved, peak = self.rebased(running, self._folded(plan.pivot, tile, running[plan.pivot], columns.mask))
@@ -92,10 +81,10 @@ class KeyBlocks:
                 masks[folded] *= relative.is_weighted  # padding has the exponent -inf
         for folded, variable in running.items():
             if folded is heads.contraction:
-                values = self.frame({COLUMN: self._keys("value_rows", block, "[:, None]"), WIDTH: self._width})
-                weights = self._whole("weights", tile, heads.weights, masks[folded], self._second)
-                operands = weights, self._operand("values", values, heads.value, COLUMN, self._second)
-                code.line(f"{variable} = {self._second.product(*operands, earlier[folded])}")
+                weights = self.multiplier.operand(
+                    "weights", tile, heads.weights, plan.spans[heads.weights], masks[folded]
+                )
+                code.line(f"{variable} = {self.multiplier.product(weights, self._values(block), earlier[folded])}")
             elif folded is not plan.pivot:
                 code.line(f"{variable} = {self._folded(folded, tile, earlier[folded], masks[folded])}")
         if plan.pivot in running:
@@ -115,7 +104,7 @@ class KeyBlocks:
 
     def exponential(self, relative: Relative, difference: str) -> str:
         opcode, scale = relative.exponential.opcode, relative.exponent.scale
-        if self._second.compute_type != "f32":  # the result is about to lose more than the product's rounding does
+        if self.multiplier.compute_type != "f32":  # the result is about to lose more than the product's rounding does
             return f"tl.exp2(({difference}) * {number(scale * (1 if opcode == 'exp2' else math.log2(math.e)))})"
         scaled = difference if scale == 1 else f"({difference}) * {number(scale)}"
         return self._body.setting.operations.apply(opcode, "f32", scaled)
@@ -134,24 +123,14 @@ class KeyBlocks:
         whole = real if self._plan.spans[operand] == {ROW, COLUMN} else f"tl.broadcast_to({real}, {tile.shape})"
         return self._body.setting.operations.apply(combiner, dtype, earlier, fold(combiner, dtype, whole))
 
-    def _operand(self, name: str, frame: Frame, value: Instruction, summed: str, multiplier: Multiplier) -> str:
-        """With zeros in the padding of the axis that the dot sums over, which a mere load has already."""
-        origin = past_views(value)
-        if origin.opcode == "convert":
-            origin = past_views(origin.operands[0])
-        is_loaded = origin.opcode == "parameter" and summed in self._plan.spans[value]
-        return self._whole(name, frame, value, "" if is_loaded else frame.lanes[summed].mask, multiplier)
-
-    def _whole(self, name: str, frame: Frame, value: Instruction, mask: str, multiplier: Multiplier) -> str:
-        tile = masked(frame[value], mask, constant(0.0, value.shape.dtype))
-        if self._plan.spans[value] != frame.lanes.keys():
-            tile = f"tl.broadcast_to({tile}, {frame.shape})"
-        return self._code.named(name, multiplier.rounded(tile, value.shape.dtype))
-
-    def _head(self, name: str, size: int, orientation: str) -> Lanes:
-        index = self._code.define(name, f"tl.arange(0, {padded(size)}){orientation}")
-        return Lanes(index, str(padded(size)), "" if padded(size) == size else f"({index} < {size})")
+    def _values(self, block: Block) -> str:
+        value, frame = (
+            self._heads.value,
+            self._frame({COLUMN: self._keys("value_rows", block, "[:, None]"), WIDTH: self._width}),
+        )
+        spans = self._plan.spans[value]
+        return self.multiplier.operand("values", frame, value, spans, padding_of(frame, value, spans, COLUMN))
 
     def _keys(self, name: str, block: Block, orientation: str) -> Lanes:
-        index = self._code.define(name, f"{block.start} + tl.arange(0, {block.size}){orientation}")
-        return Lanes(index, block.size, f"({index} < {self._heads.region.space.columns})" if block.is_ragged else "")
+        limit = self._heads.region.space.columns if block.is_ragged else None
+        return lanes_of(self._code, name, block.start, block.size, orientation, limit)

@@ -5,13 +5,13 @@ from collections.abc import Iterable
 from fusion.hlo import dtypes
 from fusion.match.axes import COLUMN, ROW, storage_digits
 from fusion.match.region import Region
-from fusion.schedule.product_tiles import product_schedule
+from fusion.schedule.attention_tiles import attention_schedule
+from fusion.schedule.convolution_tiles import convolution_schedule
 from fusion.schedule.registers import Pressure
-from fusion.schedule.schedule import Kind, Schedule, Tile, ceil_div, power_of_two_above, power_of_two_below
+from fusion.schedule.schedule import MOST_TILES, Kind, Schedule, Tile, ceil_div, power_of_two_above, power_of_two_below
 from fusion.schedule.sweeps import Sweeps
 from fusion.target.devices import MAX_THREADS_PER_PROGRAM, Device, architecture
 
-MOST_TILES = 4
 _SECTOR_BYTES, _LINE_BYTES = 32, 128
 _WORTH_TUNING = 2**20  # elements; below it, a launch takes longer than any tile saves
 _BUSY_ENOUGH = 0.9  # programs per processor, from which a row is not split
@@ -25,7 +25,7 @@ _STREAMED_SHAPES = ((4096, 16), (16384, 16), (2048, 16), (8192, 8))
 def choose_schedule(region: Region, device: Device, kind: Kind | None = None) -> Schedule:
     """The first of resident, streamed and split that suits, unless `kind` forces one."""
     if region.products:
-        return product_schedule(region, device, kind)
+        return (convolution_schedule if region.convolution else attention_schedule)(region, device, kind)
     chooser = _Chooser(region, device)
     if kind in (None, Kind.RESIDENT) and (schedule := chooser.resident()):
         return schedule

@@ -8,6 +8,8 @@ from fusion.hlo.ir import Instruction
 from fusion.match.axes import ROW, Digit, Space, extent
 from fusion.match.region import Region
 
+MOST_TILES = 4  # for the autotuner
+
 
 class Kind(StrEnum):
     RESIDENT = "resident"  # whole rows stay in registers

@@ -20,6 +20,11 @@ def default_compute_type(dtype: str, device: Device) -> str:
     return "tf32" if dtype == "f32" and table.has_tf32(device) else dtype
 
 
+def uses_matrix_units(compute_type: str, device: Device) -> bool:
+    """False where Triton multiplies with plain FMAs, or with instructions that are no faster."""
+    return compute_type != "f32" and device.name != "sm_75"
+
+
 def compute_type_reason(product: Instruction, device: Device) -> str:
     """Why it is that type, for a product that could be either TF32 or f32."""
     if allowed_type(product) == "f32":

@@ -11,7 +11,10 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import fusion
+from benchmarks.workloads import SUITES
 from fusion.runtime.absent_gpu import absent_h100s, compile_for_h100
+from fusion.runtime.interpret import interpret
+from fusion.runtime.verify import verify_plan
 from fusion.runtime.xla_traffic import compiled_cost
 from fusion.target.devices import SUPPORTED, architecture
 from tests.jax_api.sharded_cases import BOTH, mesh_of
@@ -42,6 +45,13 @@ def test_causal_attention_on_sm_90(dtype, length, head, exhaustive):
     for compiled in compiled_kernels(plan, every_config=exhaustive and head == 128):
         assert "wgmma.mma_async" in compiled.assembly and "cp.async.cg" in compiled.assembly
         assert compiled.spilled_bytes == 0 and fits(compiled, plan)
+
+
+@pytest.mark.parametrize("workload", [*SUITES["attention"][1:], SUITES["convolutions"][0]], ids=lambda each: each.name)
+def test_the_benchmark_uses_wgmma_and_does_not_spill(workload, exhaustive):
+    plan = plan_of(workload.function, *workload.arguments)
+    for compiled in compiled_kernels(plan, every_config=exhaustive):
+        assert "wgmma.mma_async" in compiled.assembly and compiled.spilled_bytes == 0 and fits(compiled, plan)
 
 
 @pytest.mark.parametrize("device", [name for name in SUPPORTED if name != "sm_90"])
@@ -78,7 +88,7 @@ def test_tf32_instructions_appear_only_where_allowed(device, precision, has_tf32
 
 def test_a_grouped_layer_loads_whole_vectors_and_does_not_spill():
     for compiled in compiled_kernels(plan_of(layer, *LAYER), every_config=True):
-        assert re.search(r"cp\.async\.cg\S* \[.*0x10", compiled.assembly) and compiled.spilled_bytes == 0
+        assert re.search(r"cp\.async\.cg\S* \[.*0x10|ld\.global\.v4", compiled.assembly) and compiled.spilled_bytes == 0
 
 
 @pytest.mark.parametrize(
@@ -90,9 +100,6 @@ def test_a_grouped_layer_loads_whole_vectors_and_does_not_spill():
     ],
 )
 def test_offsets_past_two_billion_have_64_bits(function, arguments):
-    from fusion.runtime.interpret import interpret
-    from fusion.runtime.verify import verify_plan
-
     plan = plan_of(function, *arguments)
     assert plan.fusions[0].schedule.wide_offsets and "program_id(0).to(tl.int64)" in kernel_of(plan.fusions[0]).source
     (compiled,) = compiled_kernels(plan)
