@@ -14,7 +14,7 @@ from fusion.match.remarks import Code, Obstacle
 from fusion.match.roles import Roles, Use, elementwise_uses
 from fusion.target.products import sum_length
 
-LARGEST_HEAD = 256  # a tile of results has to stay in registers
+_LARGEST_HEAD = 256  # a tile of results has to stay in registers
 _MOST_RECOMPUTED = 400  # instructions for one mask: loading it instead would rule out skipping
 _QUERIES_IN_A_TILE = 64
 
@@ -98,15 +98,17 @@ class AttentionFinder:
             reason = f"the softmax runs along axes that both operands of {first.name} have"
             return Obstacle(Code.AXIS_MISMATCH, reason, first)
         for dot, size in ((first, sum_length(first)), (second, extent(result_map, WIDTH))):
-            if size > LARGEST_HEAD:
-                reason = f"{dot.name} has heads of {size}, and a kernel holds at most {LARGEST_HEAD}"
+            if size > _LARGEST_HEAD:
+                reason = f"{dot.name} has heads of {size}, and a kernel holds at most {_LARGEST_HEAD}"
                 return Obstacle(Code.LARGE_HEAD, reason, dot)
         outline = Outline(space, self._roles)
         outline.own(first, scores[1], factors)
         statistics = self._add_rows(outline, growth)
         outline.own(second, result_map, summands)
-        self._add_scales(outline, [*factors, *(use for use in summands if use != weights)])
-        if late := outline.unloadable([(second, result_map), *statistics]):
+        (values,) = (use for use in summands if use != weights)
+        self._add_scales(outline, [*factors, values])
+        from_scores = next((value for value, _ in trace([values], outline.behind) if value in outline.owned), None)
+        if late := from_scores or outline.unloadable([(second, result_map), *statistics]):
             reason = f"it needs {late.name}, which may have to wait for the kernel's own results"
             return Obstacle(Code.OUTSIDE_DEPENDENCY, reason, late)
         results = outline.results([*outline.add_epilogue(second), *statistics])

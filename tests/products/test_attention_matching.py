@@ -42,6 +42,11 @@ def values_from_the_max(q, k, v):
     return nn.softmax(scores) @ (v * scores.max(-1).mean())
 
 
+def expected_score(q, k, _):
+    scores = q @ k.mT
+    return jnp.einsum("bhqk,bhqk->bhq", nn.softmax(scores), scores)
+
+
 def in_three_passes(q, k, v):
     return nn.softmax(jnp.matmul(q, k.mT, precision=lax.DotAlgorithmPreset.TF32_TF32_F32_X3)) @ v
 
@@ -56,6 +61,7 @@ def in_three_passes(q, k, v):
         (jax.value_and_grad(total, (0, 1, 2)), "used-elsewhere", "backward pass"),
         (jax.value_and_grad(total, 2), "used-elsewhere", "backward pass"),
         (values_from_the_max, "outside-dependency", "may have to wait"),
+        (expected_score, "outside-dependency", "may have to wait"),
         (in_three_passes, "unsupported-op", "dot_tf32_tf32_f32_x3"),
     ],
 )
