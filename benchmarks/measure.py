@@ -82,7 +82,7 @@ def _time_cudnn(workload: Workload, arguments: Sequence[jax.Array]) -> float | N
         return None
     try:
         compiled = jax.jit(workload.cudnn_twin).lower(*arguments).compile()
-    except (NotImplementedError, RuntimeError, ValueError) as error:  # it has only some variants, on some GPUs
+    except (RuntimeError, SystemError, ValueError) as error:  # it is missing, or lacks this variant on this GPU
         print(f"cuDNN cannot run {workload.name}: {error}", file=sys.stderr)
         return None
     return seconds_per_call(lambda: compiled(*arguments), jax.block_until_ready)

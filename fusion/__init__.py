@@ -1,4 +1,4 @@
-"""Fuses the softmaxes and norms of an XLA program into Triton kernels.
+"""Fuses the softmaxes, norms and attention of an XLA program into Triton kernels.
 
 What this module exports is the public interface. The subpackages are private.
 """

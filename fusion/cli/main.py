@@ -38,7 +38,9 @@ def run() -> None:
 
 
 def parse_arguments(argv: list[str]) -> argparse.Namespace:
-    parser = argparse_flags.ArgumentParser(prog="fusion", description="Fuses softmaxes and norms into Triton kernels.")
+    parser = argparse_flags.ArgumentParser(
+        prog="fusion", description="Fuses softmaxes, norms and attention into Triton kernels."
+    )
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for name, command in _COMMANDS.items():
         summary = (command.__doc__ or "").partition(": ")[2]
