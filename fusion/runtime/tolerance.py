@@ -66,5 +66,7 @@ def _worst_error_up_to(magnitude: Array, error: Array) -> Array:
     order = np.argsort(magnitude, axis=None)
     running = np.maximum.accumulate(error.ravel()[order])
     count = np.searchsorted(magnitude.ravel()[order], 4 * magnitude, side="right")
-    worst: Array = running[np.clip(count, _LEAST_SAMPLE, None).clip(None, error.size) - 1]
+    # Zeros and what is not finite sort first, but are no sample of the error of the other elements.
+    least = _LEAST_SAMPLE + np.where(magnitude > 0, np.count_nonzero(magnitude == 0), 0)
+    worst: Array = running[np.maximum(count, least).clip(None, error.size) - 1]
     return worst
