@@ -24,7 +24,8 @@ def pytest_runtest_setup(item):
 
         if jax.default_backend() != "gpu":
             pytest.skip("needs an attached GPU, JAX's plugin for it, and --gpu")
-    if item.get_closest_marker("offline_gpu") and not importlib.util.find_spec("jax_cuda13_plugin"):
+    needs_plugin = item.get_closest_marker("offline_gpu") or item.get_closest_marker("simulated")
+    if needs_plugin and not importlib.util.find_spec("jax_cuda13_plugin"):
         pytest.skip("needs XLA:GPU's compiler: make offline-gpu")
     if item.get_closest_marker("corpus") and not item.config.getoption("--corpus"):
         pytest.skip("needs --corpus")
