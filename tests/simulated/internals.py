@@ -4,19 +4,24 @@ import functools
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
+import jax
 import numpy as np
 
+from fusion import get_device
 from fusion.hlo.ir import Module
-from fusion.jax_api import canonical
-from fusion.jax_api.evaluate import evaluate
+from fusion.hlo.reducers import make_reducer
+from fusion.jax_api import canonical, evaluate
 from fusion.passes import plan
 from fusion.passes.inline import inline
+from fusion.runtime import gpu
 from fusion.runtime.references import as_computed, in_float64
 from fusion.runtime.tolerance import compare
 from fusion.runtime.verify import sum_epsilon
 from fusion.runtime.xla import compile_reference
 from fusion.schedule import choose, product_tiles
 from fusion.schedule.schedule import Kind
+from tests.kernels import run_fused
+from tests.ptxsim import simulate
 
 
 @contextmanager
@@ -42,13 +47,40 @@ def forced(schedule, always_tune):
 def as_function(module):
     """A JAX function with the entry's instructions, which returns a list. Layouts are not kept."""
     entry = inline(module).entry
-    return lambda *arguments: evaluate(entry, arguments)
+
+    def function(*arguments):
+        values = dict(zip(entry.parameters, arguments, strict=True))
+        for each in (each for each in entry.instructions if each.opcode not in ("parameter", "tuple")):
+            operands = [values[operand] for operand in each.operands]
+            is_reverse = each.opcode == "reverse"  # no region holds one, so `evaluate` has no rule for it
+            values[each] = (
+                jax.lax.rev(*operands, each.dimensions)
+                if is_reverse
+                else evaluate._value(each, operands, evaluate.fold_locally)
+            )
+        return [values[result] for result in entry.results]
+
+    return function
+
+
+def run_as_hlo(module, arguments, schedule):
+    """The results of the kernels that `fusion emit` gives for a module, for forms that JAX does not write."""
+    device = get_device()
+
+    def run_kernel(kernel, operands):
+        return [np.array(x) for x in simulate(jax.jit(gpu.kernel_function(kernel, device, config=0)), *operands)]
+
+    run = run_fused(module, arguments, Kind(schedule), device, run_kernel)
+    assert [each.schedule.kind for each in run.plan.fusions] == [schedule]
+    return run.results
 
 
 def numerics_rule(module, arguments, device):
     """A function that gives the greatest error of a list of results, as a share of what docs/numerics.md allows."""
     entry = inline(module).entry
     bodies, epsilon = (as_computed(entry, device), in_float64(entry)), sum_epsilon(entry, device)
+    for scatter in (each for each in bodies[1].instructions if each.opcode == "scatter"):  # a gather's gradient
+        scatter.called = {"to_apply": (make_reducer("add", scatter.shape.dtype),)}
     references = [compile_reference(Module.of(body))(arguments) for body in bodies]
     return lambda results: max(
         compare(*map(np.atleast_1d, sides), epsilon).worst for sides in zip(results, *references, strict=True)
