@@ -138,6 +138,8 @@ class Roles:
         if not (decision := self.is_supported(instruction)):
             code = Code.UNSUPPORTED_REDUCER if instruction.opcode == "reduce" else Code.UNSUPPORTED_OP
             return Obstacle(code, f"{name} is not supported: {decision.reason}", instruction)
+        if not all(value.shape.size for value in (instruction, *instruction.operands)):
+            return Obstacle(Code.EMPTY, f"{name} reads or gives an array with no elements", instruction)
         if instruction.is_annotated or any(
             instruction in user.control_predecessors for user in self.graph.users[instruction]
         ):

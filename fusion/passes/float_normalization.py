@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from fusion.hlo import opcodes, reducers
 from fusion.hlo.builder import Builder
-from fusion.hlo.dtypes import NARROW_FLOATS
+from fusion.hlo.dtypes import FLOATS, NARROW_FLOATS
 from fusion.hlo.ir import Computation, Instruction, Module, past_views, post_order, reachable_computations
 from fusion.hlo.shape import Shape
 
@@ -24,6 +24,11 @@ _WIDENABLE = (opcodes.ELEMENTWISE - {"bitcast-convert", "convert", "copy", "stoc
 _MOVES = opcodes.VIEWS | {"copy", "select"}
 # Rounding before one of these gives the same as rounding after it.
 _COMMUTES_WITH_ROUNDING = _MOVES | {"abs", "clamp", "maximum", "minimum", "negate"}
+# The least change in an operand can change the result of one of these by any amount.
+_DISCONTINUOUS = frozenset(
+    {"bitcast-convert", "ceil", "compare", "floor", "is-finite", "remainder", "sign"}
+    | {"round-nearest-afz", "round-nearest-even"}
+)
 
 
 def float_normalization(module: Module, is_supported: IsSupported) -> Module:
@@ -54,6 +59,12 @@ def can_widen(instruction: Instruction) -> bool:
     if instruction.opcode not in _WIDENABLE:
         return False
     return any(value.shape.dtype in NARROW_FLOATS for value in (instruction, *instruction.operands))
+
+
+def is_discontinuous(instruction: Instruction) -> bool:
+    if instruction.opcode == "convert":
+        return instruction.operands[0].shape.dtype in FLOATS and instruction.shape.dtype not in FLOATS
+    return instruction.opcode in _DISCONTINUOUS
 
 
 def widened(instruction: Instruction, operands: tuple[Instruction, ...]) -> Instruction:
@@ -137,10 +148,13 @@ class _Widening:
         """The values whose rounding stays.
 
         A rounding is dropped for all readers or for none, and so is that of whatever may be the same number,
-        such as a row's max: otherwise `x - max(x)` would not be zero at the max.
+        such as a row's max: otherwise `x - max(x)` would not be zero at the max. Every rounding on the way to a
+        comparison, a floor or another discontinuous step stays too.
         """
         same_number: defaultdict[Instruction, list[Instruction]] = defaultdict(list)
-        observed = []
+        steps = [step for step in self._computation.instructions if is_discontinuous(step)]
+        feeding_a_step = post_order((o for step in steps for o in step.operands), lambda value: value.operands)
+        observed = [value for value in feeding_a_step if value.shape.dtype in NARROW_FLOATS]
         for value in self._computation.instructions:
             if value.shape.dtype not in NARROW_FLOATS:
                 continue
