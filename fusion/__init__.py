@@ -10,7 +10,7 @@ from fusion.hlo.ir import Module
 from fusion.hlo.parser import parse
 from fusion.inputs.load import load
 from fusion.passes.float_normalization import float_normalization
-from fusion.passes.pipeline import rewrite
+from fusion.plan.pipeline import rewrite
 from fusion.report.report import Report, explain
 from fusion.target.devices import Device, get_device
 from fusion.target.support import Decision, is_triton_supported_instruction

@@ -11,8 +11,8 @@ from fusion.hlo.builder import Builder
 from fusion.hlo.ir import post_order
 from fusion.hlo.literals import format_scalar
 from fusion.hlo.shape import Shape
-from fusion.match.axes import COLUMN, ROW, Digit, Space
-from fusion.match.region import Region
+from fusion.region.axes import COLUMN, ROW, Digit, Space
+from fusion.region.region import Region
 from fusion.schedule.schedule import Kind, Schedule, Tile
 from fusion.target import table
 from fusion.target.devices import get_device

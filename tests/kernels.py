@@ -11,10 +11,10 @@ from fusion.emit.emitter import emit_kernel
 from fusion.hlo.builder import Builder
 from fusion.hlo.ir import Module, post_order
 from fusion.match.matcher import DEFAULT_SCOPE
-from fusion.passes.fuse import fuse
 from fusion.passes.inline import inline
-from fusion.passes.plan import Plan
 from fusion.passes.simplify import simplify
+from fusion.plan.fuse import fuse
+from fusion.plan.plan import FusionPlan
 from fusion.runtime.arrays import from_storage, to_storage
 from fusion.runtime.interpret import interpret
 from fusion.runtime.xla import compile_reference
@@ -33,14 +33,14 @@ def kernel_of(fused, device=None):
 
 @dataclass
 class Run:
-    plan: Plan
+    plan: FusionPlan
     results: list = field(default_factory=list)
     loads: Counter = field(default_factory=Counter)  # elements read, by buffer
 
 
 def run_fused(module, inputs, kind=None, device=None, run_kernel=None, evaluate=None, scope=DEFAULT_SCOPE):
     """XLA:CPU computes what lies between the kernels, unless `evaluate(instruction, operands)` is given."""
-    run = Run(Plan(device or fusion.get_device(), forced_kind=kind, scope=scope))
+    run = Run(FusionPlan(device or fusion.get_device(), forced_kind=kind, scope=scope))
     entry = fuse(simplify(inline(module)), run.plan).entry
     values = dict(zip(entry.parameters, map(np.asarray, inputs), strict=True))
     kernels = {fused.name: kernel_of(fused, run.plan.device) for fused in run.plan.fusions}

@@ -6,7 +6,7 @@ import pytest
 
 import fusion
 from fusion.match.matcher import Scope
-from fusion.passes.pipeline import plan_module
+from fusion.plan.pipeline import plan_module
 from fusion.runtime.interpret import interpret
 from fusion.runtime.verify import verify_plan
 from tests.modules import assert_same_values

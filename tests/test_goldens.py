@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import fusion
-from fusion.passes.pipeline import plan_module
+from fusion.plan.pipeline import plan_module
 from fusion.runtime.interpret import interpret
 from fusion.runtime.verify import verify_plan
 from fusion.schedule.schedule import Kind

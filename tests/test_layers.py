@@ -8,7 +8,21 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "fusion"
-LAYERS = ["hlo", "target", "match", "schedule", "passes", "emit", "runtime", "inputs", "report", "jax_api", "cli"]
+LAYERS = [
+    "hlo",
+    "target",
+    "region",
+    "passes",
+    "match",
+    "schedule",
+    "plan",
+    "emit",
+    "runtime",
+    "inputs",
+    "report",
+    "jax_api",
+    "cli",
+]
 PRIVATE_NAMES = {
     "jax_internals.py": r"jax\._src",
     "jaxlib_internals.py": r"jaxlib",

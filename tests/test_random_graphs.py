@@ -5,7 +5,7 @@ import pytest
 
 import fusion
 from fusion.hlo import reducers
-from fusion.passes.pipeline import plan_module
+from fusion.plan.pipeline import plan_module
 from fusion.runtime.arrays import numpy_dtype
 from fusion.runtime.compile import compile_launch
 from fusion.schedule.schedule import Kind

@@ -46,7 +46,7 @@ def operation_table():
 
 
 def test_the_page_shows_the_table(golden):
-    products = [(name, ", ".join(devices.ARCHITECTURES[name].products)) for name in devices.ARCHITECTURES]
+    products = [(name, ", ".join(devices.ARCHITECTURES[name].models)) for name in devices.ARCHITECTURES]
     sections = [
         PAGE.read_text(encoding="utf-8").partition(MARKER)[0] + MARKER.rstrip(),
         *tanh_tables(),

@@ -6,7 +6,7 @@ import json
 from fusion.cli.common import add_file, chosen_device, chosen_scope
 from fusion.cli.progress import with_progress
 from fusion.inputs.load import load
-from fusion.passes.pipeline import plan_module
+from fusion.plan.pipeline import plan_module
 from fusion.report.report import SCHEMA, report_of
 from fusion.report.terminal import show
 

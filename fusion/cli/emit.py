@@ -11,7 +11,7 @@ from fusion.emit.emitter import emit_kernel
 from fusion.emit.kernel import Kernel
 from fusion.hlo.errors import FusionError
 from fusion.inputs.load import load
-from fusion.passes.pipeline import plan_module
+from fusion.plan.pipeline import plan_module
 from fusion.target.devices import Device, is_nvidia
 
 

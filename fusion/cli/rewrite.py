@@ -6,7 +6,7 @@ from pathlib import Path
 from fusion.cli.common import add_file, chosen_device, chosen_scope, print_listing
 from fusion.cli.files import write_file
 from fusion.inputs.load import load
-from fusion.passes.pipeline import PASSES, run_passes
+from fusion.plan.pipeline import PASSES, run_passes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

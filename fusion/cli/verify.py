@@ -6,7 +6,7 @@ from functools import partial
 from fusion.cli.common import CHECK_FAILED, add_file, chosen_device, chosen_scope
 from fusion.cli.progress import with_progress
 from fusion.inputs.load import load
-from fusion.passes.pipeline import plan_module
+from fusion.plan.pipeline import plan_module
 from fusion.report.report import compute_types, tanh_entries
 from fusion.target.tanh import LIBRARY
 

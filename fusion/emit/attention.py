@@ -14,7 +14,7 @@ from fusion.emit.operations import constant, convert
 from fusion.hlo import reducers
 from fusion.hlo.ir import Instruction
 from fusion.hlo.shape import Shape
-from fusion.match.axes import ROW, WIDTH, Digit, Digits, flatten
+from fusion.region.axes import ROW, WIDTH, Digit, Digits, flatten
 from fusion.schedule.heads import Heads
 from fusion.schedule.key_sweeps import KeySweeps, Relative
 from fusion.schedule.masks import HIGHEST_FILL, find_masks

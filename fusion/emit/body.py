@@ -7,7 +7,7 @@ from fusion.emit.code import Code, Identifiers
 from fusion.emit.kernel import Buffer, Config, Launch
 from fusion.emit.operations import Operations
 from fusion.hlo.ir import Instruction
-from fusion.match.region import Region
+from fusion.region.region import Region
 from fusion.schedule.schedule import Schedule
 
 

@@ -11,7 +11,7 @@ from fusion.emit.frame import Frame, Lanes
 from fusion.emit.operations import constant, convert
 from fusion.hlo import dtypes, opcodes
 from fusion.hlo.ir import Instruction, past_views, post_order
-from fusion.match.axes import COLUMN, ROW, Digit
+from fusion.region.axes import COLUMN, ROW, Digit
 from fusion.schedule.key_sweeps import KeySweeps
 from fusion.schedule.masks import Mask
 

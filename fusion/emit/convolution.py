@@ -10,7 +10,7 @@ from fusion.emit.kernel import Buffer, Config, Launch
 from fusion.emit.operations import constant, convert
 from fusion.hlo.convolutions import Labelled
 from fusion.hlo.shape import Shape
-from fusion.match.axes import COLUMN, ROW, Digit, flatten
+from fusion.region.axes import COLUMN, ROW, Digit, flatten
 from fusion.schedule.implicit_gemm import ImplicitGemm
 from fusion.schedule.schedule import ceil_div
 from fusion.target.products import compute_type

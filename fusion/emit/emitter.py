@@ -17,8 +17,8 @@ from fusion.hlo.ir import Instruction
 from fusion.hlo.literals import format_scalar
 from fusion.hlo.reducers import combiner_of
 from fusion.hlo.shape import Shape
-from fusion.match.axes import COLUMN, ROW, Digit, Space, flatten
-from fusion.match.region import Region
+from fusion.region.axes import COLUMN, ROW, Digit, Space, flatten
+from fusion.region.region import Region
 from fusion.schedule.choose import choose_schedule
 from fusion.schedule.schedule import Kind, Schedule
 from fusion.schedule.sweeps import Sweeps
@@ -64,7 +64,7 @@ def _functions(
     floats = [result.shape.dtype for result in region.body.results if result.shape.dtype in dtypes.FLOATS]
     operations = Operations(device, narrow_results=bool(floats) and set(floats) <= dtypes.NARROW_FLOATS)
     read = dict(zip(region.body.parameters, operands, strict=True))
-    if region.products:
+    if region.contractions:
         setting = Setting(
             region, schedule, operations, read, dict(zip(region.body.results, results, strict=True)), names
         )

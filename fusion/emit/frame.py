@@ -9,7 +9,7 @@ from fusion.emit.indexing import spell
 from fusion.emit.kernel import Buffer
 from fusion.emit.values import Values
 from fusion.hlo.ir import Instruction
-from fusion.match.axes import Digit, Digits, storage_digits
+from fusion.region.axes import Digit, Digits, storage_digits
 
 
 class Lanes(NamedTuple):

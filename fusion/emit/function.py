@@ -7,7 +7,7 @@ from fusion.emit.body import Body
 from fusion.emit.indexing import Indexing
 from fusion.emit.values import Values
 from fusion.hlo.ir import Instruction
-from fusion.match.axes import COLUMN, ROW, Digits, flatten, storage_digits
+from fusion.region.axes import COLUMN, ROW, Digits, flatten, storage_digits
 from fusion.schedule.sweeps import Sweeps
 
 
@@ -36,7 +36,7 @@ class Function(Values):
     def store_result(self, result: Instruction, condition: str = "") -> None:
         value, digits = self[result], storage_digits(result.shape, self._region.map_of(result))
         if self._region.is_partial(result):  # a later launch adds up the rows' shares
-            digits = flatten([self._region.folded(result).rows, digits])
+            digits = flatten([self._region.reduced_digits(result).rows, digits])
         offset = self.index(digits) or "rows"  # a lone row is 0, in the rank of the value
         axes = {ROW, COLUMN} if self._region.keeps_columns(result) else {ROW}
         mask = " & ".join(filter(None, [self.indexing.mask(axes), condition]))

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Collection, Mapping
 
-from fusion.match.axes import COLUMN, ROW, Digit, Digits
-from fusion.match.region import Region
+from fusion.region.axes import COLUMN, ROW, Digit, Digits
+from fusion.region.region import Region
 from fusion.schedule.schedule import Kind, Schedule
 
 _VARIABLES = {ROW: "rows", COLUMN: "columns"}

@@ -13,7 +13,7 @@ from fusion.emit.operations import constant, fold
 from fusion.emit.scores import Scores
 from fusion.hlo.ir import Instruction, post_order
 from fusion.hlo.reducers import combiner_of
-from fusion.match.axes import COLUMN, ROW, WIDTH
+from fusion.region.axes import COLUMN, ROW, WIDTH
 from fusion.schedule.key_sweeps import KeySweeps, Relative
 from fusion.schedule.product_tiles import padded
 from fusion.target.products import compute_type

@@ -14,7 +14,7 @@ from fusion.emit.operations import fold
 from fusion.emit.partials import store_column_sum, store_segment_sum
 from fusion.hlo.reducers import combiner_of
 from fusion.hlo.shape import Shape
-from fusion.match.axes import COLUMN, ROW
+from fusion.region.axes import COLUMN, ROW
 from fusion.schedule.online import Fold
 from fusion.schedule.schedule import Kind, ceil_div, power_of_two_above
 from fusion.schedule.sweeps import Sweep, Sweeps

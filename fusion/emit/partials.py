@@ -7,7 +7,7 @@ from fusion.emit.function import Function
 from fusion.emit.operations import fold
 from fusion.hlo.ir import Instruction
 from fusion.hlo.reducers import combiner_of
-from fusion.match.axes import COLUMN, ROW, Digit, extent, flatten, storage_digits
+from fusion.region.axes import COLUMN, ROW, Digit, extent, flatten, storage_digits
 
 
 def store_column_sum(function: Function, reduce: Instruction, tile: str) -> None:
@@ -15,7 +15,7 @@ def store_column_sum(function: Function, reduce: Instruction, tile: str) -> None
     setting, region = function.setting, function.setting.region
     summed, rows = region.summed_rows, region.space.rows
     digits = storage_digits(reduce.shape, region.map_of(reduce))
-    if extent([region.folded(reduce).rows], ROW) > summed.size:  # it removes the other digits too
+    if extent([region.reduced_digits(reduce).rows], ROW) > summed.size:  # it removes the other digits too
         above = summed.stride * summed.size
         digits = flatten([(Digit(ROW, rows // above, above), Digit(ROW, summed.stride)), digits])
     group = "program" if summed.size == rows else "chunk"
@@ -28,7 +28,7 @@ def store_column_sum(function: Function, reduce: Instruction, tile: str) -> None
 def store_segment_sum(function: Function, reduce: Instruction, first_column: str) -> None:
     """Folds a digit of the column index as far as it lies within a tile: GroupNorm's weight gradient."""
     setting, region, code = function.setting, function.setting.region, function.code
-    folded_rows, (digit,) = region.folded(reduce)
+    folded_rows, (digit,) = region.reduced_digits(reduce)
     size, stride = setting.schedule.segment(digit), digit.stride
     segments = f"tl.reshape({function.real_lanes(reduce)}, (ROWS, COLUMNS // {size * stride}, {size}, {stride}))"
     totals = f"tl.reshape({fold(combiner_of(reduce), reduce.shape.dtype, segments, axis=2)}, (ROWS, COLUMNS // {size}))"

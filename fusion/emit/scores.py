@@ -5,7 +5,7 @@ from fusion.emit.dots import Multiplier, padding_of
 from fusion.emit.frame import Frame, Lanes, lanes_of
 from fusion.emit.operations import constant, convert
 from fusion.hlo.ir import Instruction, past_views
-from fusion.match.axes import COLUMN, DEPTH, ROW
+from fusion.region.axes import COLUMN, DEPTH, ROW
 from fusion.schedule.attention_tiles import depth_of_a_step
 from fusion.schedule.key_sweeps import KeySweeps
 from fusion.target.products import compute_type

@@ -8,7 +8,7 @@ from fusion.emit.body import Body
 from fusion.hlo import opcodes, reducers
 from fusion.hlo.ir import Instruction, post_order
 from fusion.hlo.literals import uniform_value
-from fusion.match.axes import Digits
+from fusion.region.axes import Digits
 
 
 class Values(ABC):

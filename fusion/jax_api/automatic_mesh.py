@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 
 from fusion.hlo.ir import Instruction
 from fusion.jax_api.shard import RunKernel, Shard, precedence
-from fusion.match.axes import Digit, Digits
-from fusion.match.factors import Factors
-from fusion.match.region import Region
+from fusion.region.axes import Digit, Digits
+from fusion.region.factors import Factors
+from fusion.region.region import Region
 from fusion.runtime import jax_internals
 from fusion.runtime.arrays import numpy_dtype
 

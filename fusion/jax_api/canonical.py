@@ -10,7 +10,7 @@ from fusion.emit.kernel import Kernel
 from fusion.hlo import reducers
 from fusion.hlo.ir import Computation, Instruction, post_order
 from fusion.hlo.names import Names
-from fusion.match.region import Region
+from fusion.region.region import Region
 from fusion.schedule.choose import choose_schedule
 from fusion.target.devices import Device
 

@@ -9,9 +9,9 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from fusion.hlo.ir import Instruction
 from fusion.jax_api.shard import RunKernel, Shard, precedence
-from fusion.match.axes import Digit
-from fusion.match.factors import Factors
-from fusion.match.region import Region
+from fusion.region.axes import Digit
+from fusion.region.factors import Factors
+from fusion.region.region import Region
 
 
 class _MeshAxes:

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 from fusion.emit.kernel import Buffer, Kernel, Launch
 from fusion.hlo.ir import Instruction, post_order
-from fusion.match.axes import storage_digits
-from fusion.match.region import Region
+from fusion.region.axes import storage_digits
+from fusion.region.region import Region
 from fusion.schedule.schedule import ceil_div
 from fusion.target.devices import Device, architecture
 
@@ -15,7 +15,7 @@ def overwritten_operands(
     region: Region, kernel: Kernel, device: Device, candidates: Iterable[tuple[int, int]]
 ) -> dict[Buffer, Buffer]:
     """For each result that can take an operand's buffer, that operand. Candidates are (operand, result) numbers."""
-    if region.products:  # their loads overlap, and they gain more from the autotuner, which cannot work in place
+    if region.contractions:  # their loads overlap, and they gain more from the autotuner, which cannot work in place
         return {}
     parameters, chosen = region.body.parameters, dict[Buffer, Buffer]()
     for operand, result in candidates:

@@ -18,7 +18,7 @@ from fusion.jax_api.canonical import CanonicalRegion, canonical
 from fusion.jax_api.evaluate import evaluate
 from fusion.jax_api.in_place import overwritten_operands
 from fusion.jax_api.options import Backend
-from fusion.match.region import Region
+from fusion.region.region import Region
 from fusion.runtime import gpu, triton_internals
 from fusion.runtime.arrays import Array, numpy_dtype
 from fusion.runtime.interpret import interpret

@@ -16,8 +16,8 @@ from fusion.jax_api.canonical import canonical
 from fusion.jax_api.explicit_mesh import reshaped, run_on_explicit_mesh
 from fusion.jax_api.kernel_call import Reusable, run_region
 from fusion.jax_api.options import Backend
-from fusion.match.region import Region
-from fusion.passes.plan import Fusion
+from fusion.plan.plan import Fusion
+from fusion.region.region import Region
 from fusion.runtime import jax_internals, jaxlib_internals
 
 

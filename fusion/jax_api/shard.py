@@ -16,9 +16,9 @@ from fusion.hlo.ir import Instruction, integer_list
 from fusion.hlo.reducers import combiner_of
 from fusion.hlo.shape import Shape
 from fusion.jax_api.evaluate import evaluate, fold_locally, reduce_with
-from fusion.match.axes import ROW, AxisMap, Digit, Digits, flatten
-from fusion.match.factors import Factors
-from fusion.match.region import Region
+from fusion.region.axes import ROW, AxisMap, Digit, Digits, flatten
+from fusion.region.factors import Factors
+from fusion.region.region import Region
 from fusion.runtime.arrays import numpy_dtype
 from fusion.schedule.schedule import ceil_div
 
@@ -81,9 +81,11 @@ class Shard:
             if across and (self._padded(across) or not is_final(reduce)):
                 return False
             # A shard may be left with one row of those that it sums, and so with nothing to fold.
-            return not local.is_partial(reduce) or local.folded(reduce).has_partials(local.space, local.summed_rows)
+            return not local.is_partial(reduce) or local.reduced_digits(reduce).has_partials(
+                local.space, local.summed_rows
+            )
 
-        if local.products:
+        if local.contractions:
             return not any(self._reduced.values())
         reductions = (instruction for instruction in local.body.instructions if instruction.opcode == "reduce")
         return all(factor.axis == ROW for factor in self._sizes) and all(map(suits, reductions))
@@ -190,6 +192,6 @@ def precedence(region: Region, value: Instruction, counts: Mapping[Digit, int]) 
     That is the largest. The largest array of a product may be one that devices share, such as one head of keys.
     """
     shards = math.prod(counts.values())
-    if region.products:
+    if region.contractions:
         return shards, region.space.covers_rows(region.map_of(value)), value.shape.size
     return value.shape.size, shards

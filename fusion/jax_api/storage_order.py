@@ -12,8 +12,8 @@ import jax.extend.core as jex
 from fusion.hlo.ir import Instruction
 from fusion.hlo.shape import Shape
 from fusion.jax_api.region_call import region_p
-from fusion.match.axes import storage_digits
-from fusion.match.region import Region
+from fusion.region.axes import storage_digits
+from fusion.region.region import Region
 
 Order = tuple[int, ...]  # axes, major to minor
 
@@ -49,7 +49,7 @@ def _best_order(
     region: Region, result: Instruction, variables: Sequence[jex.Var], readers: Mapping[jex.Var, list[jex.JaxprEqn]]
 ) -> Order | None:
     """None for row-major. The minor axis always stays, so that no reader loses its contiguous accesses."""
-    if region.products or not region.space.is_full(region.map_of(result)):
+    if region.contractions or not region.space.is_full(region.map_of(result)):
         return None
     wanted: set[Order | None] = set()
     for variable in variables:

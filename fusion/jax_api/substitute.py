@@ -15,14 +15,16 @@ from fusion.jax_api.options import Options
 from fusion.jax_api.region_call import RegionCall, region_p, route_for
 from fusion.jax_api.storage_order import with_storage_orders
 from fusion.jax_api.translate import Translation
-from fusion.match.remarks import Code, Missed, Obstacle
-from fusion.passes.plan import Fusion, Plan
+from fusion.match.remarks import Missed, Obstacle, RemarkCode
 from fusion.passes.simplify import simplify_computation
+from fusion.plan.plan import Fusion, FusionPlan
 from fusion.runtime import jax_internals
 
 # Their jaxprs run as ordinary device code. Those of a custom reducer or a Pallas kernel do not.
 _WITH_BODIES = ("cond", "jit", "remat2", "scan", "shard_map", "while")
-_NO_ROUTE = Obstacle(Code.ANNOTATED, "JAX cannot run a kernel per shard on this mesh, so XLA partitions it as written")
+_NO_ROUTE = Obstacle(
+    RemarkCode.ANNOTATED, "JAX cannot run a kernel per shard on this mesh, so XLA partitions it as written"
+)
 
 
 class Substitution:
@@ -31,7 +33,7 @@ class Substitution:
     def __init__(self, options: Options, devices: int | None) -> None:
         """`devices` is how many the program runs on; None before lowering."""
         self._options, self._backend, self._devices = options, options.backend(), devices
-        self.plan = Plan(self._backend.device, scope=options.scope)
+        self.plan = FusionPlan(self._backend.device, scope=options.scope)
 
     def apply(self, closed: Any, donated: Collection[int] | None = None) -> Any:
         """Takes an open or a closed jaxpr, and returns the same object if nothing in it fuses.

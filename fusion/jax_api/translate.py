@@ -15,7 +15,7 @@ from fusion.hlo.literals import format_scalar
 from fusion.hlo.shape import Shape
 from fusion.jax_api.flatten import Atom
 from fusion.jax_api.products import convolution_attributes, dot_attributes
-from fusion.match.picks import CLAMPS_INDICES, FILLS_WITH_NAN
+from fusion.passes.picks import CLAMPS_INDICES, FILLS_WITH_NAN
 from fusion.runtime import jax_internals
 from fusion.runtime.arrays import numpy_dtype
 

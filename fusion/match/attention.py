@@ -6,12 +6,12 @@ from functools import cached_property
 from fusion.hlo import opcodes
 from fusion.hlo.dots import sides
 from fusion.hlo.ir import Computation, Instruction, past_views, post_order
-from fusion.match.axes import COLUMN, DEPTH, ROW, WIDTH, AxisMap, Digits, Space, after_view, extent, laid_over
 from fusion.match.body import Piece, trace
-from fusion.match.growth import Growth
+from fusion.match.builder import RegionBuilder
 from fusion.match.outline import Outline
-from fusion.match.remarks import Code, Obstacle
+from fusion.match.remarks import Obstacle, RemarkCode
 from fusion.match.roles import Roles, Use, elementwise_uses
+from fusion.region.axes import COLUMN, DEPTH, ROW, WIDTH, AxisMap, Digits, Space, after_view, extent, laid_over
 from fusion.target.products import sum_length
 
 _LARGEST_HEAD = 256  # a tile of results has to stay in registers
@@ -40,11 +40,11 @@ class AttentionFinder:
         roles = self._row_roles
         return _RolesBetweenDots(self._computation, roles.graph, roles.helpers, roles.is_supported)
 
-    def around(self, seed: Instruction, rows_alone: Growth) -> Piece | Obstacle | None:
+    def around(self, seed: Instruction, rows_alone: RegionBuilder) -> Piece | Obstacle | None:
         """None unless there is an exponential between two dots; otherwise the region, or what prevents it."""
         if not any(map(_is_exponential, rows_alone.members)):
             return None
-        growth = Growth(seed, self._roles)
+        growth = RegionBuilder(seed, self._roles)
         members = growth.members
 
         def origins(member: Instruction) -> list[Instruction]:
@@ -85,36 +85,36 @@ class AttentionFinder:
                     pending += [(user, moved)] if moved is not None and len(user.operands) == 1 else []
 
     def _between(
-        self, growth: Growth, scores: Use, second: Instruction, weights: Use, in_exponents: set[Instruction]
+        self, growth: RegionBuilder, scores: Use, second: Instruction, weights: Use, in_exponents: set[Instruction]
     ) -> Piece | Obstacle:
         first, space = scores[0], growth.space
         for dot in (first, second):
             if obstacle := self._roles.obstacle(dot):
                 return obstacle
             if dot in self._roles.graph.claimed:
-                return Obstacle(Code.USED_ELSEWHERE, f"{dot.name} is already part of another kernel", dot)
+                return Obstacle(RemarkCode.USED_ELSEWHERE, f"{dot.name} is already part of another kernel", dot)
         factors, (result_map, summands) = _score_operands(*scores), _contraction_maps(second, weights)
         if sorted(extent(axis_map, COLUMN) for _, axis_map in factors) != [1, space.columns]:
             reason = f"the softmax runs along axes that both operands of {first.name} have"
-            return Obstacle(Code.AXIS_MISMATCH, reason, first)
+            return Obstacle(RemarkCode.AXIS_MISMATCH, reason, first)
         for dot, size in ((first, sum_length(first)), (second, extent(result_map, WIDTH))):
             if size > _LARGEST_HEAD:
                 reason = f"{dot.name} has heads of {size}, and a kernel holds at most {_LARGEST_HEAD}"
-                return Obstacle(Code.LARGE_HEAD, reason, dot)
+                return Obstacle(RemarkCode.LARGE_HEAD, reason, dot)
         outline = Outline(space, self._roles)
         outline.own(first, scores[1], factors)
         statistics = self._add_rows(outline, growth)
         outline.own(second, result_map, summands)
         (values,) = (use for use in summands if use != weights)
         self._add_scales(outline, [*factors, values])
-        from_scores = next((value for value, _ in trace([values], outline.behind) if value in outline.owned), None)
+        from_scores = next((value for value, _ in trace([values], outline.inputs_of) if value in outline.owned), None)
         if late := from_scores or outline.unloadable([(second, result_map), *statistics]):
             reason = f"it needs {late.name}, which may have to wait for the kernel's own results"
-            return Obstacle(Code.OUTSIDE_DEPENDENCY, reason, late)
+            return Obstacle(RemarkCode.OUTSIDE_DEPENDENCY, reason, late)
         results = outline.results([*outline.add_epilogue(second), *statistics])
         return self._use_elsewhere(outline, results, in_exponents) or outline.piece(results)
 
-    def _add_rows(self, outline: Outline, growth: Growth) -> list[Use]:
+    def _add_rows(self, outline: Outline, growth: RegionBuilder) -> list[Use]:
         """Take over the code between the dots, and return its row statistics. A mask can be computed twice."""
         statistics = []
         for instruction in sorted(growth.members, key=self._roles.graph.position.__getitem__):
@@ -142,14 +142,14 @@ class AttentionFinder:
 
     def _use_elsewhere(self, outline: Outline, results: list[Use], in_exponents: set[Instruction]) -> Obstacle | None:
         if wide := [use for use in results if extent(use[1], COLUMN) > 1]:
-            kept, behind = wide[-1][0], trace(wide[-1:], outline.behind)
-            what = "probabilities" if any(_is_exponential(value) for value, _ in behind) else "scores"
+            kept, inputs_of = wide[-1][0], trace(wide[-1:], outline.inputs_of)
+            what = "probabilities" if any(_is_exponential(value) for value, _ in inputs_of) else "scores"
             reason = f"the {what} ({kept.name}) are used elsewhere too: returned, or saved for a backward pass"
-            return Obstacle(Code.USED_ELSEWHERE, reason, kept)
+            return Obstacle(RemarkCode.USED_ELSEWHERE, reason, kept)
         for value, axis_map in outline.loads(results):
             if value.opcode == "dot" and outline.space.is_full(axis_map) and value not in in_exponents:
                 reason = f"the probabilities are used with another product, {value.name}, as in a backward pass"
-                return Obstacle(Code.USED_ELSEWHERE, reason, value)
+                return Obstacle(RemarkCode.USED_ELSEWHERE, reason, value)
         return None
 
 

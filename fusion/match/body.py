@@ -7,12 +7,14 @@ from typing import NamedTuple
 from fusion.hlo.builder import Builder
 from fusion.hlo.ir import Instruction, post_order
 from fusion.hlo.literals import format_scalar, uniform_value
-from fusion.match.axes import AxisMap, Space
 from fusion.match.dataflow import Dataflow
-from fusion.match.region import Region
 from fusion.match.roles import Roles, Use
+from fusion.region.axes import AxisMap, Space
+from fusion.region.region import Region
 
-Behind = Callable[[Use], list[Use] | None]  # the operands of a use that the region computes; None for one that it loads
+InputsOf = Callable[
+    [Use], list[Use] | None
+]  # the operands of a use that the region computes; None for one that it loads
 
 
 class Piece(NamedTuple):
@@ -22,15 +24,15 @@ class Piece(NamedTuple):
     covered: list[Instruction]
 
 
-def trace(uses: Iterable[Use], behind: Behind) -> list[Use]:
-    return list(post_order(uses, lambda use: behind(use) or []))
+def trace(uses: Iterable[Use], inputs_of: InputsOf) -> list[Use]:
+    return list(post_order(uses, lambda use: inputs_of(use) or []))
 
 
 def read_outside(
-    uses: Iterable[Use], behind: Behind, owned: Collection[Instruction], graph: Dataflow
+    uses: Iterable[Use], inputs_of: InputsOf, owned: Collection[Instruction], graph: Dataflow
 ) -> set[Instruction]:
     """Of what a region computes for `uses`, what the rest of the computation reads too."""
-    inside = {use[0] for use in trace(uses, behind) if behind(use) is not None}
+    inside = {use[0] for use in trace(uses, inputs_of) if inputs_of(use) is not None}
     # A recomputed instruction with a user outside stays outside too, and reads its operands there.
     found: set[Instruction] = set()
     for value in sorted(inside, key=graph.position.__getitem__, reverse=True):
@@ -41,15 +43,15 @@ def read_outside(
     return found
 
 
-def cut_out(space: Space, results: list[Use], behind: Behind, roles: Roles) -> Piece:
+def cut_out(space: Space, results: list[Use], inputs_of: InputsOf, roles: Roles) -> Piece:
     builder = Builder()
     copies: dict[Use, Instruction] = {}
     maps: dict[str, AxisMap] = {}
     operands: list[Instruction] = []
     covered: dict[Instruction, None] = {}
-    for use in sorted(trace(results, behind), key=lambda use: roles.graph.position[use[0]]):
+    for use in sorted(trace(results, inputs_of), key=lambda use: roles.graph.position[use[0]]):
         instruction, axis_map = use
-        if (read := behind(use)) is None:
+        if (read := inputs_of(use)) is None:
             copy = builder.parameter(len(operands), instruction.shape, instruction.name)
             operands.append(instruction)
         elif instruction.opcode == "constant" and instruction.shape.dims:

@@ -2,10 +2,10 @@
 
 from fusion.hlo.convolutions import Convolution, Labelled
 from fusion.hlo.ir import Instruction
-from fusion.match.axes import COLUMN, DEPTH, ROW, AxisMap, Digits, Space, laid_over
 from fusion.match.body import Piece
 from fusion.match.outline import Outline
 from fusion.match.roles import Roles, Use
+from fusion.region.axes import COLUMN, DEPTH, ROW, AxisMap, Digits, Space, laid_over
 
 
 def match_convolution(instruction: Instruction, roles: Roles) -> Piece:

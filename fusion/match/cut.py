@@ -3,14 +3,14 @@
 from fusion.hlo import opcodes, reducers
 from fusion.hlo.ir import Instruction, post_order
 from fusion.match.body import Piece, cut_out, read_outside
-from fusion.match.growth import Growth
+from fusion.match.builder import RegionBuilder
 from fusion.match.roles import Roles, Use
 
 _MOST_REDONE_OUTSIDE = 10  # instructions, for one value
 
 
 class Cut:
-    def __init__(self, growth: Growth, roles: Roles) -> None:
+    def __init__(self, growth: RegionBuilder, roles: Roles) -> None:
         self._growth, self._roles, self._graph = growth, roles, roles.graph
         self._space = growth.space
         self._in_order = sorted(growth.members, key=self._graph.position.__getitem__)
@@ -29,7 +29,7 @@ class Cut:
     def results(self) -> list[Instruction]:
         """The members that the rest of the computation reads."""
         members = [instruction for instruction in self._in_order if instruction in self._members]
-        leaving = read_outside(map(self._use, members), self._behind, self._members, self._graph)
+        leaving = read_outside(map(self._use, members), self._inputs_of, self._members, self._graph)
         intermediates = {source for member in members for source in self._inner_sources(member)}
         under_extremum = set(post_order(filter(_is_extremum, members), self._inner_sources))
         results: dict[Instruction, None] = {}
@@ -44,7 +44,7 @@ class Cut:
         return sorted(results, key=self._graph.position.__getitem__)
 
     def piece(self, results: list[Instruction]) -> Piece:
-        return cut_out(self._space, [self._use(result) for result in results], self._behind, self._roles)
+        return cut_out(self._space, [self._use(result) for result in results], self._inputs_of, self._roles)
 
     def _only_feeds_loops(self, value: Instruction) -> bool:
         """Whether its users could all have joined a region, only not this one."""
@@ -87,7 +87,7 @@ class Cut:
     def _inner_sources(self, member: Instruction) -> list[Instruction]:
         return [source for source in self._sources(member) if source in self._growth.members]
 
-    def _behind(self, use: Use) -> list[Use] | None:
+    def _inputs_of(self, use: Use) -> list[Use] | None:
         if use[0] in self._members and use == self._use(use[0]):
             return self._growth.members[use[0]].uses
         return self._roles.recomputed_from(*use, self._space.rows)

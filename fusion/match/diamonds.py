@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 from fusion.hlo import opcodes
 from fusion.hlo.ir import Computation, Instruction, post_order
-from fusion.match.remarks import Code, Obstacle
+from fusion.match.remarks import Obstacle, RemarkCode
 from fusion.match.roles import Roles
 
-NO_DIAMOND = Obstacle(Code.NO_DIAMOND, "its result is never broadcast back over its input")
+NO_DIAMOND = Obstacle(RemarkCode.NO_DIAMOND, "its result is never broadcast back over its input")
 
 # A statistic is still the same statistic after one of these, whether or not a kernel can hold it.
 _CARRIES_STATISTICS = (
@@ -35,7 +35,7 @@ class DiamondFinder:
         """The fusible instructions that lead from `reduce` back to the size of its input, or what is in the way."""
         size = reduce.operands[0].shape.size
         if size == 0:
-            return Obstacle(Code.EMPTY, "its input has no elements")
+            return Obstacle(RemarkCode.EMPTY, "its input has no elements")
         if reduce not in self._spreading:
             return NO_DIAMOND
         blocked = crossing = None
@@ -50,7 +50,7 @@ class DiamondFinder:
                 seen.add((user, not earlier))
                 if other := self._other_tensor(reduce, value, user):
                     reason = f"{user.name} combines it with {other.name}, a reduction of another tensor"
-                    crossing = crossing or Obstacle(Code.CROSS_TENSOR, reason, user)
+                    crossing = crossing or Obstacle(RemarkCode.CROSS_TENSOR, reason, user)
                     continue
                 obstacle = earlier or self._obstacle_at(user)
                 if obstacle is None:
@@ -68,7 +68,7 @@ class DiamondFinder:
     def _obstacle_at(self, instruction: Instruction) -> Obstacle | None:
         if instruction.opcode == "reduce":
             reason = f"{instruction.name} reduces it again before it is broadcast back"
-            return Obstacle(Code.STAGED_REDUCTION, reason, instruction)
+            return Obstacle(RemarkCode.STAGED_REDUCTION, reason, instruction)
         return self._roles.obstacle(instruction)
 
     def _other_tensor(self, reduce: Instruction, value: Instruction, user: Instruction) -> Instruction | None:

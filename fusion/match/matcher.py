@@ -5,15 +5,15 @@ from typing import NamedTuple
 from fusion.hlo.ir import Computation, Instruction
 from fusion.match.attention import AttentionFinder
 from fusion.match.body import Piece
+from fusion.match.builder import RegionBuilder
+from fusion.match.candidate import Candidate
 from fusion.match.convolutions import match_convolution
 from fusion.match.cut import Cut
 from fusion.match.dataflow import Dataflow
 from fusion.match.diamonds import NO_DIAMOND, DiamondFinder
-from fusion.match.growth import Growth
-from fusion.match.region import Match
-from fusion.match.remarks import Code, Missed, Obstacle, axis_mismatch
-from fusion.match.restate import restate
+from fusion.match.remarks import Missed, Obstacle, RemarkCode, axis_mismatch
 from fusion.match.roles import Roles
+from fusion.passes.restate import restate
 from fusion.target.support import Predicate
 
 
@@ -35,7 +35,7 @@ DEFAULT_SCOPE = Scope()
 
 def find_regions(
     computation: Computation, is_supported: Predicate, scope: Scope = DEFAULT_SCOPE
-) -> tuple[list[Match], list[Missed]]:
+) -> tuple[list[Candidate], list[Missed]]:
     """Disjoint regions that can all run as kernels, holding only what `is_supported` accepts."""
     candidates = {i.name: i for i in computation.instructions if scope.accounts_for(i)}
     if not candidates:
@@ -44,7 +44,7 @@ def find_regions(
     restated, helpers = restate(computation, is_supported)
     graph = Dataflow(restated)
     search = _Search(restated, Roles(restated, graph, helpers, is_supported), scope)
-    matches: list[tuple[int, Match]] = []
+    matches: list[tuple[int, Candidate]] = []
     obstacles: dict[str, Obstacle] = {}
     seeds = [instruction for instruction in restated.instructions if instruction.name in candidates]
     # The largest first, so that a small diamond does not take the row arithmetic that a large one needs.
@@ -58,7 +58,7 @@ def find_regions(
             continue
         graph.contract(found.operands, found.results)
         covered = tuple(originals[instruction.name] for instruction in found.covered)
-        match = Match(
+        match = Candidate(
             found.region,
             tuple(operand.name for operand in found.operands),
             tuple(result.name for result in found.results),
@@ -84,7 +84,7 @@ class _Search:
             return roles.obstacle(seed) or match_convolution(seed, roles), None
         if isinstance(way_back := self._diamonds.way_back(seed), Obstacle):
             return way_back, None
-        growth = Growth(seed, roles)
+        growth = RegionBuilder(seed, roles)
         cut = Cut(growth, roles)
         if not cut.has_diamond or not (results := cut.results()):
             return _first_obstacle(way_back, growth, roles), None
@@ -92,12 +92,12 @@ class _Search:
         return (attention, None) if isinstance(attention, Piece) else (cut.piece(results), attention)
 
 
-def _first_obstacle(way_back: list[Instruction], growth: Growth, roles: Roles) -> Obstacle:
+def _first_obstacle(way_back: list[Instruction], growth: RegionBuilder, roles: Roles) -> Obstacle:
     """Why the instructions that would have closed the diamond are not all in the region."""
     for instruction in way_back:
         if instruction in roles.graph.claimed or not roles.graph.is_live(instruction):
             reason = f"{instruction.name} is already part of a kernel over other axes"
-            return Obstacle(Code.AXIS_MISMATCH, reason, instruction)
+            return Obstacle(RemarkCode.AXIS_MISMATCH, reason, instruction)
         if instruction not in growth.members and not roles.is_recomputed(instruction):
             return growth.obstacles.get(instruction) or axis_mismatch(instruction)
     return NO_DIAMOND

@@ -4,10 +4,10 @@ import heapq
 
 from fusion.hlo import opcodes
 from fusion.hlo.ir import Instruction
-from fusion.match.axes import AxisMap, Space, after_view
 from fusion.match.body import Piece, cut_out, read_outside, trace
 from fusion.match.dataflow import Downstream
 from fusion.match.roles import Roles, Use, elementwise_uses
+from fusion.region.axes import AxisMap, Space, after_view
 
 _LONGEST_EPILOGUE = 40  # instructions
 
@@ -23,11 +23,11 @@ class Outline:
         self.owned[instruction], self.decided[instruction, axis_map] = axis_map, uses
         self._downstream.add(instruction)
 
-    def behind(self, use: Use) -> list[Use] | None:
+    def inputs_of(self, use: Use) -> list[Use] | None:
         return self.decided[use] if use in self.decided else self._roles.recomputed_from(*use, self.space.rows)
 
     def loads(self, uses: list[Use]) -> list[Use]:
-        return [use for use in trace(uses, self.behind) if self.behind(use) is None]
+        return [use for use in trace(uses, self.inputs_of) if self.inputs_of(use) is None]
 
     def unloadable(self, uses: list[Use]) -> Instruction | None:
         """A value that these uses would load, but that is not there before the kernel runs."""
@@ -57,11 +57,11 @@ class Outline:
 
     def results(self, uses: list[Use]) -> list[Use]:
         """Of what is owned and needed for `uses`, what leaves the kernel."""
-        leaving = read_outside(uses, self.behind, self.owned, self._graph) & self.owned.keys()
+        leaving = read_outside(uses, self.inputs_of, self.owned, self._graph) & self.owned.keys()
         return [(value, self.owned[value]) for value in sorted(leaving, key=self._graph.position.__getitem__)]
 
     def piece(self, results: list[Use]) -> Piece:
-        return cut_out(self.space, results, self.behind, self._roles)
+        return cut_out(self.space, results, self.inputs_of, self._roles)
 
     def _try_user(self, user: Instruction, member: Instruction) -> bool:
         if user.shape.size != member.shape.size or user in self._graph.claimed or user in self._roles.helpers:

@@ -2,12 +2,12 @@
 
 from fusion.hlo import opcodes, reducers
 from fusion.hlo.ir import Instruction, post_order
-from fusion.match.region import Match
+from fusion.match.candidate import Candidate
 
 
-def pattern_name(match: Match) -> str:
+def pattern_name(match: Candidate) -> str:
     region = match.region
-    if region.products:
+    if region.contractions:
         return "convolution" if region.convolution else "attention"
     instructions = region.body.instructions
     present = {instruction.opcode for instruction in instructions}
@@ -37,11 +37,11 @@ def pattern_name(match: Match) -> str:
 def _nearby_operations(value: Instruction) -> list[Instruction]:
     """The value, and what it merely moves, converts or masks."""
 
-    def behind(instruction: Instruction) -> tuple[Instruction, ...]:
+    def inputs_of(instruction: Instruction) -> tuple[Instruction, ...]:
         passes_on = instruction.opcode in opcodes.VIEWS or instruction.opcode in ("convert", "select")
         return instruction.operands if passes_on else ()
 
-    return list(post_order([value], behind))
+    return list(post_order([value], inputs_of))
 
 
 def _is_square(instruction: Instruction) -> bool:

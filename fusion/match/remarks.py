@@ -6,7 +6,7 @@ from enum import StrEnum
 from fusion.hlo.ir import Instruction
 
 
-class Code(StrEnum):
+class RemarkCode(StrEnum):
     """Stable: programs read these. docs/remarks.md explains each."""
 
     NO_DIAMOND = "no-diamond"
@@ -27,7 +27,7 @@ class Code(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Obstacle:
-    code: Code
+    code: RemarkCode
     reason: str
     blocker: Instruction | None = None
 
@@ -40,4 +40,4 @@ class Missed:
 
 def axis_mismatch(instruction: Instruction) -> Obstacle:
     reason = f"{instruction.name} meets the result along other axes than the reduced ones, so it needs other rows"
-    return Obstacle(Code.AXIS_MISMATCH, reason, instruction)
+    return Obstacle(RemarkCode.AXIS_MISMATCH, reason, instruction)

@@ -4,9 +4,9 @@ from collections.abc import Collection
 
 from fusion.hlo import dtypes, opcodes
 from fusion.hlo.ir import Computation, Instruction
-from fusion.match.axes import ROW, AxisMap, before_view, extent
 from fusion.match.dataflow import Dataflow
-from fusion.match.remarks import Code, Obstacle
+from fusion.match.remarks import Obstacle, RemarkCode
+from fusion.region.axes import ROW, AxisMap, before_view, extent
 from fusion.target.support import Predicate
 
 Use = tuple[Instruction, AxisMap]  # a value, as one consumer sees it
@@ -136,15 +136,15 @@ class Roles:
     def _find_obstacle(self, instruction: Instruction) -> Obstacle | None:
         name = instruction.name
         if not (decision := self.is_supported(instruction)):
-            code = Code.UNSUPPORTED_REDUCER if instruction.opcode == "reduce" else Code.UNSUPPORTED_OP
+            code = RemarkCode.UNSUPPORTED_REDUCER if instruction.opcode == "reduce" else RemarkCode.UNSUPPORTED_OP
             return Obstacle(code, f"{name} is not supported: {decision.reason}", instruction)
         if not all(value.shape.size for value in (instruction, *instruction.operands)):
-            return Obstacle(Code.EMPTY, f"{name} reads or gives an array with no elements", instruction)
+            return Obstacle(RemarkCode.EMPTY, f"{name} reads or gives an array with no elements", instruction)
         if instruction.is_annotated or any(
             instruction in user.control_predecessors for user in self.graph.users[instruction]
         ):
             reason = f"{name} has a sharding, a frontend attribute or a control dependency that a kernel would lose"
-            return Obstacle(Code.ANNOTATED, reason, instruction)
+            return Obstacle(RemarkCode.ANNOTATED, reason, instruction)
         return None
 
 

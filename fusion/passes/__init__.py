@@ -1,1 +1,1 @@
-"""Module-to-module rewrites, and the pipeline that orders them."""
+"""Graph rewrites. Each returns a new module or computation."""

@@ -2,7 +2,7 @@
 
 from fusion.hlo import dtypes, opcodes
 from fusion.hlo.ir import Instruction
-from fusion.match.remarks import Code, Missed
+from fusion.match.remarks import Missed, RemarkCode
 from fusion.target.devices import ARCHITECTURES, SUPPORTED, Device
 from fusion.target.support import is_triton_supported_instruction
 from fusion.target.table import NOT_CHANNELS_LAST
@@ -13,12 +13,14 @@ EARLIER_DUMP = (
 )
 
 _BY_CODE = {
-    Code.UNSUPPORTED_REDUCER: "write it with sum, prod, max, min, all or any, on one array",
-    Code.AXIS_MISMATCH: "if it was meant to go back along the reduced axis, reduce with keepdims=True",
-    Code.STAGED_REDUCTION: "reduce over all the axes in one call, such as x.sum((1, 2))",
-    Code.OUTSIDE_DEPENDENCY: "compute that other operand without this reduction, or apply it after the normalisation",
-    Code.ANNOTATED: "put the annotation on the normalisation's input or result, not on a step inside it",
-    Code.ALREADY_SPLIT: EARLIER_DUMP,
+    RemarkCode.UNSUPPORTED_REDUCER: "write it with sum, prod, max, min, all or any, on one array",
+    RemarkCode.AXIS_MISMATCH: "if it was meant to go back along the reduced axis, reduce with keepdims=True",
+    RemarkCode.STAGED_REDUCTION: "reduce over all the axes in one call, such as x.sum((1, 2))",
+    RemarkCode.OUTSIDE_DEPENDENCY: (
+        "compute that other operand without this reduction, or apply it after the normalisation"
+    ),
+    RemarkCode.ANNOTATED: "put the annotation on the normalisation's input or result, not on a step inside it",
+    RemarkCode.ALREADY_SPLIT: EARLIER_DUMP,
 }
 _BY_OPCODE = {
     "opt-barrier": "move the optimization_barrier or the jax.checkpoint boundary out of the normalisation",
@@ -36,7 +38,7 @@ def advice_for(missed: Missed, device: Device) -> str | None:
         return None
     if missed.instruction.opcode == "convolution":
         return _CHANNELS_LAST if missed.obstacle.reason.endswith(NOT_CHANNELS_LAST) else None
-    if code in (Code.UNSUPPORTED_OP, Code.UNSUPPORTED_REDUCER):
+    if code in (RemarkCode.UNSUPPORTED_OP, RemarkCode.UNSUPPORTED_REDUCER):
         return _for_unsupported(blocker, device) or _BY_CODE.get(code)
     return _BY_CODE.get(code)
 
@@ -46,7 +48,7 @@ def _for_unsupported(blocker: Instruction, device: Device) -> str | None:
         return _BY_OPCODE[blocker.opcode]
     if blocker.opcode == "custom-call":
         if any(target in blocker.attributes.get("custom_call_target", "") for target in _SHARDING_TARGETS):
-            return _BY_CODE[Code.ANNOTATED]
+            return _BY_CODE[RemarkCode.ANNOTATED]
         return "write that step in jax.numpy, or move it out of the normalisation"
     shapes = [value.shape for value in (blocker, *blocker.operands)]
     if any(shape.dynamic_dims for shape in shapes):
@@ -56,7 +58,7 @@ def _for_unsupported(blocker: Instruction, device: Device) -> str | None:
     if any(shape.dtype in dtypes.COMPLEX for shape in shapes):
         return "work on the real and imaginary parts as separate arrays"
     if able := [name for name in SUPPORTED if is_triton_supported_instruction(blocker, _like(device, name))]:
-        return f"Triton has this on other GPUs, such as --device {able[0]} ({ARCHITECTURES[able[0]].products[0]})"
+        return f"Triton has this on other GPUs, such as --device {able[0]} ({ARCHITECTURES[able[0]].models[0]})"
     if rare := [shape.dtype for shape in shapes if shape.dtype in dtypes.F8 | dtypes.SUB_BYTE]:
         return f"convert from or to {rare[0]} outside the normalisation"
     return None

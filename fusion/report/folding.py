@@ -6,13 +6,13 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from fusion.match.remarks import Code
+from fusion.match.remarks import RemarkCode
 from fusion.report.entries import FusionEntry, MissedEntry
 
 Entry = TypeVar("Entry")
 
 # Reductions that were never candidates, or that are fused already.
-_NOT_MISSED_DIAMONDS = (Code.NO_DIAMOND, Code.CROSS_TENSOR, Code.EMPTY, Code.ALREADY_FUSED)
+_NOT_MISSED_DIAMONDS = (RemarkCode.NO_DIAMOND, RemarkCode.CROSS_TENSOR, RemarkCode.EMPTY, RemarkCode.ALREADY_FUSED)
 _NAME = re.compile(r"[\w\-]+(?:\.\d+)+")
 
 
@@ -38,7 +38,7 @@ def fold_missed(missed: Sequence[MissedEntry]) -> list[Group[MissedEntry]]:
     """Missed diamonds first, and of those the most frequent."""
 
     def likeness(m: MissedEntry) -> Hashable:
-        if m.code == Code.ALREADY_SPLIT:  # one remedy serves them all
+        if m.code == RemarkCode.ALREADY_SPLIT:  # one remedy serves them all
             return m.code
         if not is_missed_diamond(m):
             return m.code, m.source

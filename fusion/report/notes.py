@@ -1,6 +1,6 @@
 """What a reader has to know about a fusion with a matrix product, or about one that did not get its products."""
 
-from fusion.passes.plan import Fusion
+from fusion.plan.plan import Fusion
 from fusion.schedule.heads import Heads
 from fusion.schedule.key_sweeps import KeySweeps
 from fusion.schedule.masks import find_masks
@@ -18,13 +18,13 @@ def notes_on(fusion: Fusion, device: Device) -> list[str]:
     region, notes = fusion.region, list[str]()
     if obstacle := fusion.match.not_attention:
         notes.append(f"Not fused as attention ({obstacle.code}): {obstacle.reason}.")
-    if region.products and not region.convolution:
+    if region.contractions and not region.convolution:
         plan = KeySweeps(Heads(region))
         notes += [_MOVES_ROUNDING] * (plan.heads.contraction in plan.relative)
         notes += [_SKIPS_BLOCKS] * bool(find_masks(plan))
         if len(plan.sweeps) > 1:
             notes.append(f"This attention is no plain softmax, so it computes the scores {len(plan.sweeps)} times.")
-    for product in region.products:
+    for product in region.contractions:
         if reason := compute_type_reason(product, device):
             name = "TF32" if compute_type(product, device) == "tf32" else "full f32"
             notes.append(f"An f32 {product.opcode} multiplies in {name}: {reason}.")

@@ -12,7 +12,7 @@ from string import Template
 from fusion.emit.emitter import emit_kernel
 from fusion.hlo.ir import Instruction
 from fusion.hlo.printer import print_instruction
-from fusion.passes.plan import Fusion, Plan
+from fusion.plan.plan import Fusion, FusionPlan
 from fusion.report import wording
 from fusion.report.entries import FusionEntry, MissedEntry
 from fusion.report.folding import Group, fold_fusions, fold_missed, is_missed_diamond
@@ -24,7 +24,7 @@ from fusion.report.surroundings import Surroundings
 _LONGEST_LINE = 400  # characters; a constant may have millions
 
 
-def as_page(report: Report, plan: Plan) -> str:
+def as_page(report: Report, plan: FusionPlan) -> str:
     fusions, missed = fold_fusions(report.fusions), fold_missed(report.missed)
     surroundings = Surroundings(plan.computations)
     sections = [_fusion_section(group, plan.fusions[group.index], plan) for group in fusions]
@@ -93,7 +93,7 @@ def _table(
     return f'{element("h2", caption)}<div class="list">{table}</div>'
 
 
-def _fusion_section(group: Group[FusionEntry], fusion: Fusion, plan: Plan) -> str:
+def _fusion_section(group: Group[FusionEntry], fusion: Fusion, plan: FusionPlan) -> str:
     entry, body = group.first, fusion.match.region.body
     roles = dict.fromkeys(body.parameters, "operand") | dict.fromkeys(body.results, "result")
     roles |= {instruction: "reduction" for instruction in body.instructions if instruction.opcode == "reduce"}

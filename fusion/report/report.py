@@ -7,8 +7,8 @@ from typing import Any
 from fusion.hlo.ir import Module
 from fusion.match.matcher import Scope
 from fusion.match.remarks import Missed
-from fusion.passes.pipeline import plan_module
-from fusion.passes.plan import Fusion, Plan
+from fusion.plan.pipeline import plan_module
+from fusion.plan.plan import Fusion, FusionPlan
 from fusion.report.advice import advice_for
 from fusion.report.entries import FusionEntry, MissedEntry, TanhEntry
 from fusion.report.notes import notes_on
@@ -29,7 +29,7 @@ class Report:
     missed: list[MissedEntry]
     module: str
     optimized: bool  # whether XLA had already optimised the module
-    _plan: Plan = field(repr=False, compare=False)  # the page draws its graphs from it
+    _plan: FusionPlan = field(repr=False, compare=False)  # the page draws its graphs from it
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -68,7 +68,7 @@ def explain(
     return report_of(plan_module(module, as_device(device), scope=Scope(attention, convolutions)))
 
 
-def report_of(plan: Plan) -> Report:
+def report_of(plan: FusionPlan) -> Report:
     fusions = [_fusion_entry(fusion, plan.device) for fusion in plan.fusions]
     missed = [_missed_entry(missed, plan.device) for missed in plan.missed]
     return Report(plan.device.name, fusions, missed, plan.module_name, plan.optimized, plan)
@@ -80,14 +80,16 @@ def tanh_entries(fusion: Fusion, device: Device) -> list[TanhEntry]:
 
 
 def compute_types(fusion: Fusion, device: Device) -> list[str]:
-    return [compute_type(product, device) for product in fusion.region.products]
+    return [compute_type(product, device) for product in fusion.region.contractions]
 
 
 def _fusion_entry(fusion: Fusion, device: Device) -> FusionEntry:
     match, body = fusion.match, fusion.region.body
     reduced = (instruction.operands[0] for instruction in body.instructions if instruction.opcode == "reduce")
     seed = (match.reductions or [i for i in match.covered if i.opcode == "convolution"])[0]
-    arrays = fusion.region.products[-1].operands if fusion.region.products else (*body.parameters, *body.results)
+    arrays = (
+        fusion.region.contractions[-1].operands if fusion.region.contractions else (*body.parameters, *body.results)
+    )
     largest = max(arrays, key=lambda value: (value.shape.size, value.shape.dtype != "pred"))
     return FusionEntry(
         name=fusion.name,

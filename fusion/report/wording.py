@@ -4,7 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Sequence
 
-from fusion.match.remarks import Code
+from fusion.match.remarks import RemarkCode
 from fusion.report.advice import EARLIER_DUMP
 from fusion.report.entries import FusionEntry, MissedEntry
 from fusion.report.folding import Group, bytes_saved, is_missed_diamond
@@ -25,7 +25,7 @@ def summary(report: Report) -> str:
 def details(report: Report) -> list[str]:
     """What became of the other reductions, and whether this is the right file to ask about."""
     blocked = sum(map(is_missed_diamond, report.missed))
-    in_triton = sum(missed.code == Code.ALREADY_FUSED for missed in report.missed)
+    in_triton = sum(missed.code == RemarkCode.ALREADY_FUSED for missed in report.missed)
     kinds = {"blocked": blocked, "already fused": in_triton, "in no diamond": len(report.missed) - blocked - in_triton}
     others = ", ".join(f"{count} {kind}" for kind, count in kinds.items() if count)
     sentences = [f"Not fused: {others}."] if others else []

@@ -13,7 +13,7 @@ from fusion.emit.kernel import Buffer
 from fusion.hlo.errors import FusionError
 from fusion.hlo.ir import Computation, Module
 from fusion.hlo.shape import Shape
-from fusion.passes.plan import Fusion, Plan
+from fusion.plan.plan import Fusion, FusionPlan
 from fusion.runtime import gpu, jaxlib_internals
 from fusion.runtime.absent_gpu import compile_for_h100
 from fusion.runtime.arrays import numpy_dtype
@@ -48,7 +48,7 @@ def runs_on_gpu(device: Device) -> bool:
     return False
 
 
-def distinct_fusions(plan: Plan) -> list[list[Fusion]]:
+def distinct_fusions(plan: FusionPlan) -> list[list[Fusion]]:
     """Identical layers together, so that each is measured once."""
     groups: defaultdict[str, list[Fusion]] = defaultdict(list)
     for fusion in plan.fusions:

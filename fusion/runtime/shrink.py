@@ -7,10 +7,10 @@ from dataclasses import replace
 from fusion.hlo.convolutions import Convolution, Labelled, window_text
 from fusion.hlo.ir import Instruction
 from fusion.hlo.shape import Shape
-from fusion.match.axes import COLUMN, ROW, AxisMap, Digit
 from fusion.match.convolutions import operand_maps
-from fusion.match.factors import Factors
-from fusion.match.region import Region
+from fusion.region.axes import COLUMN, ROW, AxisMap, Digit
+from fusion.region.factors import Factors
+from fusion.region.region import Region
 from fusion.schedule.heads import Heads
 from fusion.schedule.schedule import ceil_div
 

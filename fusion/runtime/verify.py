@@ -9,10 +9,10 @@ from fusion.emit.emitter import emit_kernel
 from fusion.emit.kernel import Kernel
 from fusion.hlo import dtypes, opcodes
 from fusion.hlo.ir import Computation, Module
-from fusion.match.axes import Space
-from fusion.match.region import Region
-from fusion.passes.kernel_types import normalize_region
-from fusion.passes.plan import Fusion, Plan
+from fusion.plan.kernel_types import normalize_region
+from fusion.plan.plan import Fusion, FusionPlan
+from fusion.region.axes import Space
+from fusion.region.region import Region
 from fusion.runtime.arrays import Array, from_storage, numpy_dtype, to_storage
 from fusion.runtime.interpret import KernelFault
 from fusion.runtime.references import as_computed, in_float64
@@ -43,7 +43,7 @@ class Verdict:
     mismatch: str = ""
 
 
-def verify_plan(plan: Plan, run: Runner) -> Iterator[tuple[Fusion, Verdict]]:
+def verify_plan(plan: FusionPlan, run: Runner) -> Iterator[tuple[Fusion, Verdict]]:
     """Big regions run on a smaller space, with the same schedule. Identical layers run once."""
     verdicts: dict[str, Verdict] = {}
     for fusion in plan.fusions:
@@ -104,7 +104,7 @@ def _samples_for(region: Region, device: Device) -> list[Sample]:
     the padding and the other groups.
     """
     is_finite = region.convolution or (
-        region.products and find_masks(KeySweeps(Heads(normalize_region(region, device))))
+        region.contractions and find_masks(KeySweeps(Heads(normalize_region(region, device))))
     )
     return [sample for sample in Sample if not is_finite or sample is not Sample.SPECIAL]
 
@@ -115,7 +115,7 @@ def _affordable(fusion: Fusion) -> Region:
     if region.convolution:
         arrays = (region.convolution, *region.convolution.operands)
         return shrink_convolution(region) if max(array.shape.size for array in arrays) > _MOST_ELEMENTS else region
-    if region.products:
+    if region.contractions:
         return shrink_attention(region) if rows * columns > _MOST_ELEMENTS else region
     affordable = min(_MOST_ELEMENTS // columns, _MOST_TILES * tile_rows)
     # More than one program.

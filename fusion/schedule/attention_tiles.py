@@ -4,8 +4,8 @@ import math
 
 from fusion.hlo import dtypes
 from fusion.hlo.ir import Instruction, past_views
-from fusion.match.axes import COLUMN, DEPTH, ROW, WIDTH, storage_digits
-from fusion.match.region import Region
+from fusion.region.axes import COLUMN, DEPTH, ROW, WIDTH, storage_digits
+from fusion.region.region import Region
 from fusion.schedule.heads import Heads
 from fusion.schedule.key_sweeps import KeySweeps
 from fusion.schedule.product_tiles import (
@@ -74,7 +74,7 @@ class _Footprint:
 
     def __init__(self, plan: KeySweeps, device: Device) -> None:
         region, heads, self._device = plan.heads.region, plan.heads, device
-        types = {compute_type(dot, device) for dot in region.products}
+        types = {compute_type(dot, device) for dot in region.contractions}
         has_units = all(uses_matrix_units(each, device) for each in types)
         self.family = "f32" if not has_units else "tf32" if "tf32" in types else "half"
         self._size = 2 if self.family == "half" else 4

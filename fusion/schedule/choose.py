@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 
 from fusion.hlo import dtypes
-from fusion.match.axes import COLUMN, ROW, storage_digits
-from fusion.match.region import Region
+from fusion.region.axes import COLUMN, ROW, storage_digits
+from fusion.region.region import Region
 from fusion.schedule.attention_tiles import attention_schedule
 from fusion.schedule.convolution_tiles import convolution_schedule
 from fusion.schedule.registers import Pressure
@@ -24,7 +24,7 @@ _STREAMED_SHAPES = ((4096, 16), (16384, 16), (2048, 16), (8192, 8))
 
 def choose_schedule(region: Region, device: Device, kind: Kind | None = None) -> Schedule:
     """The first of resident, streamed and split that suits, unless `kind` forces one."""
-    if region.products:
+    if region.contractions:
         return (convolution_schedule if region.convolution else attention_schedule)(region, device, kind)
     chooser = _Chooser(region, device)
     if kind in (None, Kind.RESIDENT) and (schedule := chooser.resident()):
@@ -70,7 +70,9 @@ class _Chooser:
         # Narrower tiles can keep the device busy where wide ones would need a split, and its launches.
         narrower = (max(rows >> shift, self._rows_to_fill(_SECTOR_BYTES), short_rows) for shift in range(3))
         rows = next(filter(self._fills_device, narrower), rows)
-        interleaves = [self._region.folded(r).columns[0].stride for sweep in plan.sweeps for r in sweep.segment_sums]
+        interleaves = [
+            self._region.reduced_digits(r).columns[0].stride for sweep in plan.sweeps for r in sweep.segment_sums
+        ]
         least_columns = max(interleaves, default=1)
         if plan.has_column_sums:  # each tile of rows writes its own partial sums
             rows = max(rows, min(_ROWS_PER_PARTIAL // 2, self._all_rows))

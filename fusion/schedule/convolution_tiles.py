@@ -1,7 +1,7 @@
 """A convolution's bundles and tiles."""
 
 from fusion.hlo import dtypes
-from fusion.match.region import Region
+from fusion.region.region import Region
 from fusion.schedule.implicit_gemm import ImplicitGemm
 from fusion.schedule.product_tiles import (
     LEAST_SIDE,

@@ -4,14 +4,14 @@ import math
 from itertools import pairwise
 
 from fusion.hlo.ir import Instruction, post_order
-from fusion.match.axes import COLUMN, DEPTH, ROW, WIDTH, Digit, Digits, extent, flatten
-from fusion.match.region import Region
+from fusion.region.axes import COLUMN, DEPTH, ROW, WIDTH, Digit, Digits, extent, flatten
+from fusion.region.region import Region
 
 
 class Heads:
     def __init__(self, region: Region) -> None:
         self.region = region
-        self.scores, self.contraction = region.products
+        self.scores, self.contraction = region.contractions
         self.query, self.key = sorted(self.scores.operands, key=region.keeps_columns)
         lhs, rhs = self.contraction.operands
         self.weights, self.value = (lhs, rhs) if self.scores in _cone(lhs) else (rhs, lhs)

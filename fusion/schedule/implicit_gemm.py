@@ -3,7 +3,7 @@
 import math
 
 from fusion.hlo.convolutions import Convolution
-from fusion.match.region import Region
+from fusion.region.region import Region
 
 
 class ImplicitGemm:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from fusion.hlo import dtypes, opcodes, reducers
 from fusion.hlo.ir import Instruction, past_views, post_order
 from fusion.hlo.literals import splat_value
-from fusion.match.axes import COLUMN
+from fusion.region.axes import COLUMN
 from fusion.schedule.heads import Heads
 from fusion.schedule.online import Exponent, exponent_of
 

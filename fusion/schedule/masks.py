@@ -6,7 +6,7 @@ from typing import NamedTuple
 from fusion.hlo import dtypes, opcodes, reducers
 from fusion.hlo.ir import Instruction, post_order
 from fusion.hlo.literals import uniform_value
-from fusion.match.axes import COLUMN, ROW
+from fusion.region.axes import COLUMN, ROW
 from fusion.schedule.key_sweeps import KeySweeps
 
 HIGHEST_FILL = -0.99e9  # -1e9, also once it is rounded to bf16

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from fusion.match.region import Region
+from fusion.region.region import Region
 from fusion.schedule.schedule import MOST_TILES, Kind, Schedule, Tile, power_of_two_above
 from fusion.target.devices import Device, architecture, is_nvidia
 
@@ -38,6 +38,6 @@ def parts_for(wanted: int, kind: Kind | None) -> int:
 
 
 def product_schedule(region: Region, tiles: tuple[Tile, ...], parts: int, bundle: int = 1) -> Schedule:
-    buffers = (*region.body.parameters, *region.body.results, region.products[-1])
+    buffers = (*region.body.parameters, *region.body.results, region.contractions[-1])
     wide = max(region.space.rows, *(value.shape.size for value in buffers)) >= 2**31 - 2**16
     return Schedule(Kind.SPLIT if parts > 1 else Kind.STREAMED, tiles, wide_offsets=wide, parts=parts, bundle=bundle)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from fusion.hlo import dtypes, reducers
 from fusion.hlo.ir import Instruction, past_views
-from fusion.match.axes import ROW
+from fusion.region.axes import ROW
 from fusion.schedule.online import CentredSquares, Exponentials, Fold, Linear, Weighted
 from fusion.schedule.schedule import Tile
 from fusion.schedule.sweeps import Sweeps

@@ -5,8 +5,8 @@ from enum import StrEnum
 from typing import NamedTuple
 
 from fusion.hlo.ir import Instruction
-from fusion.match.axes import ROW, Digit, Space, extent
-from fusion.match.region import Region
+from fusion.region.axes import ROW, Digit, Space, extent
+from fusion.region.region import Region
 
 MOST_TILES = 4  # for the autotuner
 
@@ -46,7 +46,7 @@ class Schedule:
 
     def partials(self, region: Region, reduce: Instruction) -> int:
         """How many partial results the kernel leaves for each element of a reduction."""
-        rows, columns = region.folded(reduce)
+        rows, columns = region.reduced_digits(reduce)
         count = extent([rows], ROW)
         if not columns:
             return self.row_groups(region, self.tiles[0]) * count // region.space.rows

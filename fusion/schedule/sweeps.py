@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from fusion.hlo.ir import Instruction, post_order
-from fusion.match.axes import COLUMN, ROW
-from fusion.match.region import Region
+from fusion.region.axes import COLUMN, ROW
+from fusion.region.region import Region
 from fusion.schedule.online import Fold, linear_form, online_form
 
 

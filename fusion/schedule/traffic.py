@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from fusion.hlo.ir import Instruction
-from fusion.match.region import Region
+from fusion.region.region import Region
 from fusion.schedule.schedule import Kind, Schedule
 from fusion.schedule.sweeps import Sweeps
 
@@ -22,8 +22,8 @@ def unfused_bytes(instructions: Iterable[Instruction]) -> int:
 def fused_bytes(region: Region, schedule: Schedule) -> int:
     """Operands, results and partial sums. A row's re-read counts in full, although it may hit the cache."""
     total = sum(value.shape.bytes for value in (*region.body.parameters, *region.body.results))
-    if region.products:  # their re-reads, of keys or of a window's neighbours, are counted on to hit the cache
-        return total + (2 * 4 * schedule.parts * region.products[-1].shape.size if schedule.parts > 1 else 0)
+    if region.contractions:  # their re-reads, of keys or of a window's neighbours, are counted on to hit the cache
+        return total + (2 * 4 * schedule.parts * region.contractions[-1].shape.size if schedule.parts > 1 else 0)
     plan = Sweeps(region, online=schedule.kind is not Kind.RESIDENT)
     read: set[Instruction] = set()
     for sweep in plan.sweeps:

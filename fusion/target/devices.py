@@ -23,7 +23,7 @@ class Device:
 
 @dataclass(frozen=True, slots=True)
 class Architecture:
-    products: tuple[str, ...]
+    models: tuple[str, ...]
     processors: int  # SMs or CUs of the first product; it only steers how finely work is split
     shared_kib: int  # the most shared memory (LDS) that one program may have
     warp_size: int = 32
@@ -60,10 +60,10 @@ def get_device(name: str = "sm_90", triton_version: str | None = None, fast_math
     """
     key = _squeezed(name)
     for architecture, known in ARCHITECTURES.items():
-        if key in (_squeezed(architecture), _squeezed(architecture) + "a", *known.products):
+        if key in (_squeezed(architecture), _squeezed(architecture) + "a", *known.models):
             version = installed_triton() if triton_version is None else _parse_version(triton_version)
             return Device(architecture, version, fast_math)
-    listed = ", ".join(f"{name} ({ARCHITECTURES[name].products[0]})" for name in SUPPORTED)
+    listed = ", ".join(f"{name} ({ARCHITECTURES[name].models[0]})" for name in SUPPORTED)
     raise FusionError(f"unknown device {name!r}; the known ones are {listed}")
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import fusion
 from fusion.emit.kernel import Config
-from fusion.passes.pipeline import plan_module
+from fusion.plan.pipeline import plan_module
 from fusion.runtime import triton_internals
 from fusion.runtime.compile import compile_launch
 from fusion.runtime.loading import load_source

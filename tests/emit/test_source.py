@@ -10,7 +10,7 @@ import pytest
 
 import fusion
 from fusion.emit.code import Identifiers
-from fusion.passes.pipeline import plan_module
+from fusion.plan.pipeline import plan_module
 from fusion.runtime.interpret import interpret
 from fusion.runtime.loading import load_source
 from fusion.runtime.verify import verify_plan

@@ -13,7 +13,7 @@ from jax.sharding import AxisType
 import fusion
 from fusion.emit.emitter import emit_kernel as emit
 from fusion.jax_api import canonical, evaluate, kernel_call, translate
-from fusion.passes.pipeline import plan_module
+from fusion.plan.pipeline import plan_module
 from fusion.runtime import gpu, jaxlib_internals
 from fusion.runtime.absent_gpu import absent_h100s, compile_for_h100
 from hlo_fixtures.programs import PROGRAMS

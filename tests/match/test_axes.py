@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from fusion.match.axes import COLUMN, OPEN, ROW, Digit, after_view, before_view, close, flatten, split
+from fusion.region.axes import COLUMN, OPEN, ROW, Digit, after_view, before_view, close, flatten, split
 from tests.snippets import module
 
 SOURCE = ((Digit(ROW, 6, 4),), (Digit(ROW, 4),), (Digit(COLUMN, 10),))

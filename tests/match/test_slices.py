@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from fusion.hlo.ir import Module
-from fusion.match.restate import restate
+from fusion.passes.restate import restate
 from fusion.runtime.xla import compile_reference
 from fusion.target.support import Decision
 from tests.snippets import module

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import fusion
-from fusion.passes.pipeline import PASSES, run_passes
+from fusion.plan.pipeline import PASSES, run_passes
 
 FIXTURES = Path(__file__).parents[2] / "hlo_fixtures"
 

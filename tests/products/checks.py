@@ -8,7 +8,7 @@ from fusion.emit.emitter import emit_kernel
 from fusion.hlo.ir import Module
 from fusion.match.matcher import Scope
 from fusion.passes.inline import inline
-from fusion.passes.pipeline import plan_module
+from fusion.plan.pipeline import plan_module
 from fusion.runtime.compile import compile_launch
 from fusion.runtime.references import as_computed, in_float64
 from fusion.runtime.tolerance import compare

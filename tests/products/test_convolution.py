@@ -11,7 +11,7 @@ import pytest
 from jax import lax
 
 import fusion
-from fusion.passes.pipeline import plan_module
+from fusion.plan.pipeline import plan_module
 from fusion.runtime.interpret import interpret
 from fusion.runtime.verify import verify_kernel, verify_plan
 from fusion.schedule.schedule import Kind

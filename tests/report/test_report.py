@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import fusion
-from fusion.match.remarks import Code
+from fusion.match.remarks import RemarkCode
 from tests.hlo.samples import ALL_REDUCE, FIXTURES, HOSTILE, HOSTILE_METADATA, diamond, layers, module
 
 
@@ -113,7 +113,9 @@ def test_a_plain_sum_gets_no_advice():
 
 def test_the_manual_has_every_code_and_every_key():
     docs = FIXTURES.parent / "docs"
-    assert set(re.findall(r"^\| `([a-z-]+)` \|", (docs / "remarks.md").read_text("utf-8"), re.MULTILINE)) == set(Code)
+    assert set(re.findall(r"^\| `([a-z-]+)` \|", (docs / "remarks.md").read_text("utf-8"), re.MULTILINE)) == set(
+        RemarkCode
+    )
     fused, blocked = explain(diamond()).to_dict(), explain(diamond(ALL_REDUCE)).to_dict()
     named = set(re.findall(r"`(\w+)`", (docs / "commands.md").read_text("utf-8")))
     assert {*fused, *fused["fusions"][0], *blocked["missed"][0]} <= named

@@ -7,7 +7,7 @@ import pytest
 import triton.language as tl
 
 import fusion
-from fusion.passes.pipeline import plan_module
+from fusion.plan.pipeline import plan_module
 from fusion.runtime.compile import compile_launch
 from fusion.runtime.interpret import KernelFault, interpret
 from tests.kernels import kernel_of

@@ -7,7 +7,7 @@ import pytest
 
 import fusion
 from benchmarks.workloads import SUITES
-from fusion.passes.pipeline import plan_module
+from fusion.plan.pipeline import plan_module
 from fusion.runtime.compile import compile_launch
 from tests.kernels import kernel_of, lowered
 

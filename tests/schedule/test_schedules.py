@@ -9,7 +9,7 @@ import pytest
 
 import fusion
 from benchmarks import workloads
-from fusion.passes.pipeline import plan_module
+from fusion.plan.pipeline import plan_module
 from fusion.schedule.schedule import Kind
 from fusion.schedule.traffic import fused_bytes
 from tests.kernels import KINDS, kernel_of, lowered, run_fused

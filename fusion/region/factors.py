@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from itertools import pairwise
 
 from fusion.hlo.ir import Instruction
-from fusion.match.axes import COLUMN, ROW, Digit, Digits, Space
-from fusion.match.region import Region
+from fusion.region.axes import COLUMN, ROW, Digit, Digits, Space
+from fusion.region.region import Region
 
 
 class Factors:

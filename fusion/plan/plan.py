@@ -6,11 +6,12 @@ from fusion.hlo import opcodes
 from fusion.hlo.ir import Computation, Instruction, Module, reachable_computations
 from fusion.hlo.names import Names
 from fusion.hlo.optimized import earlier_stage, is_triton_fusion
+from fusion.match.candidate import Candidate
 from fusion.match.matcher import DEFAULT_SCOPE, Scope, find_regions
 from fusion.match.patterns import pattern_name
-from fusion.match.region import Match, Region
-from fusion.match.remarks import Code, Missed, Obstacle
-from fusion.passes.kernel_types import matcher_predicate, normalize_region
+from fusion.match.remarks import Missed, Obstacle, RemarkCode
+from fusion.plan.kernel_types import matcher_predicate, normalize_region
+from fusion.region.region import Region
 from fusion.schedule.choose import choose_schedule
 from fusion.schedule.schedule import Kind, Schedule
 from fusion.target.devices import Device
@@ -20,13 +21,13 @@ from fusion.target.devices import Device
 class Fusion:
     name: str
     pattern: str
-    match: Match  # its region has the types that the user wrote
+    match: Candidate  # its region has the types that the user wrote
     region: Region  # the same, in the types that the kernel computes in
     schedule: Schedule
 
 
 @dataclass(slots=True)
-class Plan:
+class FusionPlan:
     device: Device
     normalizes: bool = True
     forced_kind: Kind | None = None  # for tests of each schedule
@@ -86,9 +87,9 @@ def _closed_computations(computations: list[Computation]) -> dict[Computation, O
 
 def _inside(caller: Instruction) -> Obstacle:
     if is_triton_fusion(caller):
-        return Obstacle(Code.ALREADY_FUSED, f"it is already in the Triton fusion {caller.name}", caller)
+        return Obstacle(RemarkCode.ALREADY_FUSED, f"it is already in the Triton fusion {caller.name}", caller)
     return Obstacle(
-        Code.NESTED, f"it is inside the {caller.opcode} {caller.name}, which cannot launch a kernel", caller
+        RemarkCode.NESTED, f"it is inside the {caller.opcode} {caller.name}, which cannot launch a kernel", caller
     )
 
 
@@ -100,6 +101,6 @@ def _with_split_reductions(missed: list[Missed]) -> list[Missed]:
             reason = (
                 f"XLA has already split this reduction: {earlier.name} computes parts, and {reduce.name} joins them"
             )
-            split[reduce] = Obstacle(Code.ALREADY_SPLIT, reason, earlier)
-            split.setdefault(earlier, Obstacle(Code.ALREADY_SPLIT, reason, reduce))
+            split[reduce] = Obstacle(RemarkCode.ALREADY_SPLIT, reason, earlier)
+            split.setdefault(earlier, Obstacle(RemarkCode.ALREADY_SPLIT, reason, reduce))
     return [Missed(entry.instruction, split.get(entry.instruction, entry.obstacle)) for entry in missed]

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 from fusion.hlo import opcodes, reducers
 from fusion.hlo.ir import Instruction, post_order
-from fusion.match import axes
-from fusion.match.axes import ROW, AxisMap, Digit, Space
 from fusion.match.dataflow import Downstream
-from fusion.match.partials import Folded
-from fusion.match.remarks import Code, Obstacle, axis_mismatch
+from fusion.match.remarks import Obstacle, RemarkCode, axis_mismatch
 from fusion.match.roles import Roles, Use, elementwise_uses
+from fusion.region import axes
+from fusion.region.axes import ROW, AxisMap, Digit, Space
+from fusion.region.reductions import ReducedDigits
 
 MOST_MEMBERS = 160  # bounds the time to compile a kernel
 
@@ -26,7 +26,7 @@ class Member:
     sources: list[Use]  # the members and loaded values behind its operands
 
 
-class Growth:
+class RegionBuilder:
     def __init__(self, seed: Instruction, roles: Roles) -> None:
         self._roles, self._graph = roles, roles.graph
         operand = seed.operands[0].shape
@@ -88,7 +88,7 @@ class Growth:
     def _try_reduction(self, reduce: Instruction, operand_map: AxisMap) -> Obstacle | None:
         operand, init = reduce.operands
         kept = tuple(digits for axis, digits in enumerate(operand_map) if axis not in reduce.dimensions)
-        folded = Folded.of(operand_map, reduce.dimensions)
+        folded = ReducedDigits.of(operand_map, reduce.dimensions)
         has_partials = folded.has_partials(self.space, self._summed_rows) and reducers.starts_neutral(reduce)
         if not self.space.is_per_row(kept) and not has_partials:
             return None
@@ -117,13 +117,13 @@ class Growth:
     def sources_of(self, uses: Iterable[Use]) -> list[Use]:
         sources = []
 
-        def behind(use: Use) -> list[Use]:
+        def inputs_of(use: Use) -> list[Use]:
             earlier = None if use[0] in self.members else self._roles.recomputed_from(*use, self.space.rows)
             if earlier is None:
                 sources.append(use)
             return earlier or []
 
-        for _ in post_order(uses, behind):
+        for _ in post_order(uses, inputs_of):
             pass
         return sources
 
@@ -173,4 +173,4 @@ class Growth:
 
 def _detour(instruction: Instruction, source: Instruction) -> Obstacle:
     reason = f"{instruction.name} also needs {source.name}, which may have to wait for this kernel's results"
-    return Obstacle(Code.OUTSIDE_DEPENDENCY, reason, instruction)
+    return Obstacle(RemarkCode.OUTSIDE_DEPENDENCY, reason, instruction)

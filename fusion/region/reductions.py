@@ -3,22 +3,22 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fusion.match.axes import COLUMN, ROW, AxisMap, Digit, Digits, Space, flatten
+from fusion.region.axes import COLUMN, ROW, AxisMap, Digit, Digits, Space, flatten
 
 _WIDEST_INTERLEAVE = 64  # kept columns between two folded ones; a tile must hold them all
 _LEAST_SEGMENT = 8  # shorter ones would leave about as many partials as there were elements
 
 
-class Folded(NamedTuple):
+class ReducedDigits(NamedTuple):
     """The digits that a reduction removes."""
 
     rows: Digits
     columns: Digits
 
     @staticmethod
-    def of(operand_map: AxisMap, axes: Sequence[int]) -> "Folded":
+    def of(operand_map: AxisMap, axes: Sequence[int]) -> "ReducedDigits":
         digits = sorted((digit for axis in axes for digit in operand_map[axis]), key=lambda digit: -digit.stride)
-        return Folded(*(flatten([tuple(d for d in digits if d.axis == axis)]) for axis in (ROW, COLUMN)))
+        return ReducedDigits(*(flatten([tuple(d for d in digits if d.axis == axis)]) for axis in (ROW, COLUMN)))
 
     def has_partials(self, space: Space, summed_rows: Digit) -> bool:
         """Whether a program can fold enough of it. Programs already run along `summed_rows`."""

@@ -7,7 +7,7 @@ from fusion.hlo.builder import Builder
 from fusion.hlo.ir import Instruction
 from fusion.hlo.literals import splat_value
 from fusion.hlo.shape import Shape
-from fusion.match.axes import ROW, AxisMap, Digit, Digits, before_view, split
+from fusion.region.axes import ROW, AxisMap, Digit, Digits, before_view, split
 
 # Not HLO's: on a gather translated from JAX, says that an index out of range gives NaN.
 FILLS_WITH_NAN = "fills_with_nan"

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from fusion.hlo.builder import Builder
 from fusion.hlo.ir import Computation, Instruction
-from fusion.match.outer_products import restated_outer_product
-from fusion.match.picks import restated_pick
-from fusion.match.slices import restated_slice
+from fusion.passes.outer_products import restated_outer_product
+from fusion.passes.picks import restated_pick
+from fusion.passes.slices import restated_slice
 from fusion.target.support import Predicate
 
 # A rule adds instructions, of which the last has the given one's value; or it returns None.

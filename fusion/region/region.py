@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 from fusion.hlo import opcodes
 from fusion.hlo.ir import Computation, Instruction
-from fusion.match.axes import COLUMN, ROW, AxisMap, Digit, Space, extent
-from fusion.match.partials import Folded
-from fusion.match.remarks import Obstacle
+from fusion.region.axes import COLUMN, ROW, AxisMap, Digit, Space, extent
+from fusion.region.reductions import ReducedDigits
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -25,13 +24,13 @@ class Region:
         return self.maps[instruction.name]
 
     @property
-    def products(self) -> list[Instruction]:
+    def contractions(self) -> list[Instruction]:
         """None, a convolution, or attention's two dots in order."""
         return [instruction for instruction in self.body.instructions if instruction.opcode in opcodes.PRODUCTS]
 
     @property
     def convolution(self) -> Instruction | None:
-        return next((product for product in self.products if product.opcode == "convolution"), None)
+        return next((product for product in self.contractions if product.opcode == "convolution"), None)
 
     @property
     def lengths(self) -> dict[str, int]:
@@ -45,30 +44,20 @@ class Region:
         """Whether it is a reduction other than along the row, which a later launch finishes."""
         return instruction.opcode == "reduce" and not self.space.is_per_row(self.map_of(instruction))
 
-    def folded(self, reduce: Instruction) -> Folded:
-        return Folded.of(self.map_of(reduce.operands[0]), reduce.dimensions)
+    def reduced_digits(self, reduce: Instruction) -> ReducedDigits:
+        return ReducedDigits.of(self.map_of(reduce.operands[0]), reduce.dimensions)
 
     def is_column_sum(self, instruction: Instruction) -> bool:
         """Whether it is a reduction over rows alone."""
-        return self.is_partial(instruction) and not self.folded(instruction).columns
+        return self.is_partial(instruction) and not self.reduced_digits(instruction).columns
 
     @property
     def summed_rows(self) -> Digit:
         """The digit of the row index that every column sum removes. One program's rows differ only there."""
-        sums = [self.folded(i).rows or (Digit(ROW, 1),) for i in self.body.instructions if self.is_column_sum(i)]
+        sums = [
+            self.reduced_digits(i).rows or (Digit(ROW, 1),) for i in self.body.instructions if self.is_column_sum(i)
+        ]
         return min((rows[0] for rows in sums), key=lambda digit: digit.size, default=Digit(ROW, self.space.rows))
 
     def keeps_columns(self, instruction: Instruction) -> bool:
         return extent(self.map_of(instruction), COLUMN) > 1
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class Match:
-    """A region, and where it lies in the computation that it was cut from."""
-
-    region: Region
-    operands: tuple[str, ...]  # one for each parameter of the body
-    results: tuple[str, ...]  # the instructions whose values the body returns
-    covered: tuple[Instruction, ...]
-    reductions: tuple[Instruction, ...]
-    not_attention: Obstacle | None = None  # why a softmax between two dots did not take them in

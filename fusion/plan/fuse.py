@@ -8,12 +8,12 @@ from dataclasses import replace
 
 from fusion.hlo.builder import Builder
 from fusion.hlo.ir import Computation, Instruction, Module, post_order
-from fusion.match.axes import COLUMN, ROW
-from fusion.passes.plan import Fusion, Plan
+from fusion.plan.plan import Fusion, FusionPlan
+from fusion.region.axes import COLUMN, ROW
 from fusion.schedule.schedule import power_of_two_above
 
 
-def fuse(module: Module, plan: Plan) -> Module:
+def fuse(module: Module, plan: FusionPlan) -> Module:
     fusions = plan.add_module(module)
     return module.map_computations(lambda computation: _substitute(computation, fusions.get(computation.name, [])))
 

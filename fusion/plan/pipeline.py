@@ -7,11 +7,11 @@ from fusion.hlo.ir import Module
 from fusion.hlo.optimized import is_optimized
 from fusion.match.matcher import DEFAULT_SCOPE, Scope
 from fusion.passes.float_normalization import float_normalization
-from fusion.passes.fuse import fuse
 from fusion.passes.inline import inline
-from fusion.passes.kernel_types import stays_narrow
-from fusion.passes.plan import Plan
 from fusion.passes.simplify import simplify
+from fusion.plan.fuse import fuse
+from fusion.plan.kernel_types import stays_narrow
+from fusion.plan.plan import FusionPlan
 from fusion.schedule.schedule import Kind
 from fusion.target.devices import Device, as_device
 
@@ -34,7 +34,7 @@ def run_passes(module: Module, device: Device, passes: Sequence[str] = PASSES, s
         raise FusionError(f"unknown pass {unknown[0]!r}; the passes are {', '.join(PASSES)}")
     normalizes = "float_normalization" in passes
     if "fuse" in passes:
-        plan = Plan(device, normalizes, scope=scope)
+        plan = FusionPlan(device, normalizes, scope=scope)
         fused = fuse(_prepared(module, passes, open_fusions=True), plan)
         # XLA's own fusions are given up only for something in return.
         return fused if plan.fusions or not is_optimized(module) else _prepared(module, passes, open_fusions=False)
@@ -42,9 +42,11 @@ def run_passes(module: Module, device: Device, passes: Sequence[str] = PASSES, s
     return float_normalization(module, lambda i: stays_narrow(i, device)) if normalizes else module
 
 
-def plan_module(module: Module, device: Device, forced_kind: Kind | None = None, scope: Scope = DEFAULT_SCOPE) -> Plan:
+def plan_module(
+    module: Module, device: Device, forced_kind: Kind | None = None, scope: Scope = DEFAULT_SCOPE
+) -> FusionPlan:
     """The fusions that `rewrite` makes, without making them."""
-    plan = Plan(device, forced_kind=forced_kind, scope=scope, optimized=is_optimized(module))
+    plan = FusionPlan(device, forced_kind=forced_kind, scope=scope, optimized=is_optimized(module))
     plan.add_module(_prepared(module, PASSES, open_fusions=True))
     return plan
 

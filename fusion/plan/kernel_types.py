@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from fusion.hlo import dtypes, opcodes
 from fusion.hlo.ir import Instruction
-from fusion.match.region import Region
 from fusion.passes.float_normalization import can_widen, normalize_computation, wide_shape, widened
+from fusion.region.region import Region
 from fusion.target.devices import Device
 from fusion.target.support import Decision, Predicate, is_triton_supported_instruction, type_objection
 

@@ -1,0 +1,1 @@
+"""What one kernel computes: a body of instructions, each with a map onto named axes."""
