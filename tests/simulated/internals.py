@@ -11,8 +11,8 @@ from fusion import get_device
 from fusion.hlo.ir import Module
 from fusion.hlo.reducers import make_reducer
 from fusion.jax_api import canonical, evaluate
-from fusion.passes import plan
 from fusion.passes.inline import inline
+from fusion.plan import plan
 from fusion.runtime import gpu
 from fusion.runtime.references import as_computed, in_float64
 from fusion.runtime.tolerance import compare
