@@ -33,6 +33,7 @@ class _Run:
     config: int
     counts: Counts
     edit: Callable[[str], str] | None
+    last_programs: int
     error: Exception | None = None
 
 
@@ -50,7 +51,12 @@ class Simulation:
         self.compiled = _with_callbacks(_lower(jitted, specs), self._callback_for).compile()
 
     def __call__(
-        self, *args: Any, config: int = 0, counts: Counts | None = None, edit: Callable[[str], str] | None = None
+        self,
+        *args: Any,
+        config: int = 0,
+        counts: Counts | None = None,
+        edit: Callable[[str], str] | None = None,
+        last_programs: int = 0,
     ) -> Any:
         """What the function returns. Raises `Fault` or `Unsupported`.
 
@@ -59,8 +65,9 @@ class Simulation:
             config: which configuration of each autotuned call runs, modulo their number.
             counts: the run's launches, traffic and matrix operations are added to it.
             edit: changes each kernel's PTX before it runs, to plant a fault.
+            last_programs: runs only that many programs of each launch, and leaves zeros where the others store.
         """
-        self._run = _Run(config, counts or Counts(), edit)
+        self._run = _Run(config, counts or Counts(), edit, last_programs)
         dynamic = [arg for number, arg in enumerate(args) if number not in self._static]
         outputs = jax.block_until_ready(self.compiled(*dynamic))
         if self._run.error:
@@ -77,7 +84,7 @@ class Simulation:
                     if not run.error:
                         launch = call.configs[run.config % len(call.configs)]
                         launch = dataclasses.replace(launch, ptx=run.edit(launch.ptx)) if run.edit else launch
-                        return run_launch(call, launch, operands, run.counts)
+                        return run_launch(call, launch, operands, run.counts, run.last_programs)
                 except Exception as error:  # XLA would keep only its text
                     run.error = error
             return tuple(np.zeros(shape, dtype) for shape, dtype in call.results)
