@@ -63,6 +63,28 @@ def test_a_grouped_convolution_and_its_gradients_fuse_and_verify(size, device, r
     assert mismatches(plan) == []
 
 
+WILD = {
+    "torch_xla_saved_tensors.txt": "softmax",
+    "fenced.md": "softmax",
+    "function_not_main.mlir": "softmax",
+    "vendor_attributes.mlir": "softmax",
+    "torch_xla_layer_norm.hlo": "layer-norm",
+    "attention_with_grad_attributes.hlo": "attention",
+}
+
+
+@pytest.mark.parametrize("name", WILD)
+def test_a_file_as_people_save_it_fuses_and_verifies(name, request):
+    plan = plan_module(fusion.load(request.config.getoption("--corpus") / "wild" / name), fusion.get_device())
+    assert ([each.pattern for each in plan.fusions], plan.missed) == ([WILD[name]], [])
+    assert mismatches(plan) == []
+
+
+def test_an_export_with_a_symbolic_batch_is_refused(request):
+    with pytest.raises(fusion.HloError, match=r":2:\d+: tensor<\?x96xf32> is a dynamic shape.*fixed sizes"):
+        fusion.load(request.config.getoption("--corpus") / "wild/symbolic_batch.mlir")
+
+
 def test_every_diamond_of_a_full_model_fuses(full):
     report = fusion.explain(fusion.load(full))
     assert [entry for entry in report.missed if entry.code not in ("no-diamond", "cross-tensor")] == []

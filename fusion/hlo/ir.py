@@ -14,6 +14,8 @@ Node = TypeVar("Node", bound=Hashable)
 
 # Attributes that hold a list of computations, where the others hold one.
 CALLEE_LISTS = ("branch_computations", "called_computations")
+# TensorFlow and PyTorch/XLA note on each dot whether its operands are gradients. That asks nothing of the compiler.
+_ONLY_LABELS = re.compile(r'\{(?:\s*+grad_[xy]\s*+=\s*+"?\w*+"?\s*+,?)*+\s*+\}')
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -50,9 +52,10 @@ class Instruction:
     @property
     def is_annotated(self) -> bool:
         """Whether it carries an order or a placement, which merging or fusing it would lose."""
-        return (
-            bool(self.control_predecessors) or "sharding" in self.attributes or "frontend_attributes" in self.attributes
-        )
+        if self.control_predecessors or "sharding" in self.attributes:
+            return True
+        frontend = self.attributes.get("frontend_attributes")
+        return frontend is not None and not _ONLY_LABELS.fullmatch(frontend)
 
     def rewired(self, new: Mapping["Instruction", "Instruction"]) -> "Instruction":
         """A copy that reads the counterparts of this instruction's predecessors."""
@@ -123,6 +126,7 @@ class Module:
     attributes: Mapping[str, str] = field(default_factory=dict)
     stack_frame_tables: str = ""  # as written
     file: str = "<module>"  # what its instructions' locations refer to
+    folder: str | None = None  # of that file, where the user's source may lie too
 
     @staticmethod
     def of(entry: Computation) -> "Module":

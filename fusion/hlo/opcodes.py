@@ -21,6 +21,7 @@ ELEMENTWISE = UNARY | BINARY | TERNARY | {"bitcast-convert"}
 VIEWS = _names("bitcast broadcast reshape transpose")
 GENERATORS = _names("constant iota")
 PRODUCTS = _names("convolution dot")
+BATCH_NORMS = _names("batch-norm-grad batch-norm-inference batch-norm-training")
 
 # Other data movement that XLA folds into the kernel of a neighbour.
 INDEXING = _names("concatenate dynamic-slice dynamic-update-slice gather pad reverse slice")

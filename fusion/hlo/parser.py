@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from fusion.hlo import pasted
 from fusion.hlo.errors import HloError
 from fusion.hlo.inference import ShapeError, agree, infer_shape
 from fusion.hlo.ir import CALLEE_LISTS, Computation, Instruction, Module
@@ -26,6 +27,7 @@ _MODULE = re.compile(r"HloModule\b")
 _ENTRY = re.compile(r"ENTRY\b")
 _HEADLESS_START = re.compile(rf"ENTRY\b|FileNames\b|%?{_IDENTIFIER}\s*(?:[{{/]|\(\s*(?:\)|%?{_IDENTIFIER}\s*:))")
 _TEXT_PROTO = re.compile(r"(?:hlo_module\s*\{\s*)?name:")
+_JAXPR = re.compile(r"\{ lambda [^;{]*+;")
 _NUMBER = re.compile(r"\d{1,9}", re.ASCII)
 
 _CALLEE_ATTRIBUTES = frozenset(
@@ -39,7 +41,7 @@ Item = TypeVar("Item")
 
 
 def parse(text: str, file: str = "<string>") -> Module:
-    """Read HLO text. A fault raises HloError, which names `file`."""
+    """Read the HLO module in a text, whatever lies around it. A fault raises HloError, which names `file`."""
     text = text.removeprefix("\ufeff")
     try:
         module = _Parser(text, file).module()
@@ -76,24 +78,23 @@ class _Parser:
         if scanner.text.count(" = ") > MOST_INSTRUCTIONS:  # spares reading a million of them first
             raise scanner.error(_TOO_MANY, 0)
         name, attributes = "", {}
+        self._skip_preamble()
         if scanner.match(_MODULE):
             name = scanner.require(_NAME, "the module's name")[1]
             scanner.take(":")
             attributes = self._plain_attributes()
-        elif not scanner.peek(_HEADLESS_START) or scanner.peek(_TEXT_PROTO):
-            raise self._not_hlo()
         self._sources = SourceMap(scanner)
         entry = None
         while True:
             start = scanner.position
             if scanner.peek(_MODULE):
-                raise scanner.error("a second module starts here; save each in its own file")
+                raise scanner.error(pasted.SECOND_MODULE)
             is_entry = scanner.match(_ENTRY)
             computation = self._computation()
             if is_entry and entry:
                 raise scanner.error("a module has only one ENTRY", start)
             entry = computation if is_entry else entry
-            if scanner.at_end:
+            if scanner.at_end or pasted.is_trailer(scanner, has_entry=entry is not None):
                 break
         if not entry and not _fits(computation, attributes.get("entry_computation_layout")):
             raise scanner.expected("the ENTRY computation")
@@ -101,20 +102,20 @@ class _Parser:
         name = name or f"module_{entry.name}"
         return Module(name, self._in_order, entry, attributes, self._sources.text, scanner.file)
 
-    def _not_hlo(self) -> HloError:
+    def _skip_preamble(self) -> None:
         scanner = self._scanner
-        if "\0" in scanner.text[:256]:
-            cause = "this is not UTF-8 text, gzip or an HLO proto; if it is UTF-16 or an archive, convert or unpack it"
+        if scanner.peek(pasted.HEADER):
+            return
+        start = pasted.hlo_start(scanner.text, scanner.position)
+        if start is None and (cause := _other_format(scanner)):
             raise scanner.error(cause, 0)
-        if scanner.sees("\x1b["):
-            return scanner.error("this holds a terminal's colour codes; save the text without them")
-        if scanner.sees("'HloModule") or scanner.sees('"HloModule'):
-            return scanner.error("this is a quoted string; save the text itself, as print() shows it")
-        if scanner.peek(_TEXT_PROTO):
-            return scanner.error("this is a proto in text form; bring the dump's .txt or .pb file")
-        if (start := scanner.text.find("HloModule ", scanner.position)) >= 0:
-            return scanner.error(f"this is not HLO text; remove what precedes line {scanner.location(start).line}")
-        return scanner.error("this is not HLO text, which starts with 'HloModule'")
+        has_header = start is not None and pasted.HEADER.match(scanner.text, start)
+        if not has_header and (scanner.peek(_MODULE) or scanner.peek(_HEADLESS_START)):
+            return
+        if start is None:
+            raise scanner.error("this is not HLO text, which starts with 'HloModule', nor StableHLO")
+        pasted.check_unquoted(scanner, start)
+        scanner.move_to(start)
 
     def _computation(self) -> Computation:
         scanner, start = self._scanner, self._scanner.position
@@ -284,6 +285,21 @@ class _Parser:
                 self._scanner.expect(",", "between the names")
             items.append(item())
         return tuple(items)
+
+
+def _other_format(scanner: Scanner) -> str | None:
+    """What to say about something that people may mistake for HLO text."""
+    if "\0" in scanner.text[:256]:
+        return "this is not UTF-8 text, gzip or an HLO proto; if it is UTF-16 or an archive, convert or unpack it"
+    if scanner.peek(_TEXT_PROTO):
+        return "this is a proto in text form; bring the dump's .txt or .pb file"
+    if pasted.mlir_start(scanner.text) is not None:
+        return "this is MLIR, not HLO text; fusion.load reads both"
+    if _JAXPR.search(scanner.text):
+        return "this is a jaxpr; bring jax.jit(f).lower(...).as_text()"
+    if "\nIR {\n" in "\n" + scanner.text:
+        return "this is PyTorch/XLA's own IR; save the graph with XLA_SAVE_TENSORS_FMT=hlo"
+    return None
 
 
 def _fits(computation: Computation, entry_layout: str | None) -> bool:

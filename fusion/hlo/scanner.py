@@ -6,6 +6,7 @@ from fusion.hlo.errors import HloError, Location
 from fusion.hlo.limits import MOST_BRACKETS
 
 STRING = r'"(?:[^"\\]++|\\.)*+"'
+COLOUR_CODES = "this holds a terminal's colour codes; save the text without them"
 _COMMENT = r"//[^\n]*+|/\*.*?\*/"
 _BLANK = re.compile(rf"(?:\s++|{_COMMENT})*+", re.DOTALL)
 _BRACKET_OR_STRING = re.compile(rf'{STRING}|{_COMMENT}|/\*|["()\[\]{{}}]', re.DOTALL)
@@ -107,6 +108,8 @@ class Scanner:
             return self.error(f"the file ends where {what} should follow", len(self.text.rstrip()))
         if self.sees("/*"):
             return self.error("this comment is never closed")
+        if self.sees("\x1b["):
+            return self.error(COLOUR_CODES)
         found = self.text[self.position : self.position + 24].split()[0]
         return self.error(f"expected {what}, found {found!r}")
 

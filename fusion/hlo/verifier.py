@@ -1,11 +1,21 @@
 """Checks everything about a module that later stages rely on."""
 
+import re
 from collections.abc import Callable
+from dataclasses import replace
 
 from fusion.hlo import dtypes, literals
 from fusion.hlo.errors import HloError, Location
 from fusion.hlo.inference import ShapeError, agree, check_axes, infer_shape, same_dims
 from fusion.hlo.ir import Computation, Instruction, Module
+
+# The operands and the results: `x` has the input's dimensions, and `f` an element for each feature.
+_BATCH_NORM_SIGNATURES = {
+    "batch-norm-training": ("xff", "xff"),
+    "batch-norm-inference": ("xffff", "x"),
+    "batch-norm-grad": ("xfffx", "xff"),
+}
+_NUMBER = re.compile(r"[-+]?(?:\d++\.?\d*+|\.\d++)(?:[eE][-+]?\d++)?", re.ASCII)
 
 
 def verify_module(module: Module) -> None:
@@ -109,7 +119,29 @@ def _check_constant(instruction: Instruction) -> None:
         raise ShapeError(f"{instruction.literal[:24]!r} is not a value of type {shape.dtype}")
 
 
+def _check_batch_norm(instruction: Instruction) -> None:
+    takes, gives = _BATCH_NORM_SIGNATURES[instruction.opcode]
+    if len(instruction.operands) != len(takes):
+        raise ShapeError(f"takes {len(takes)} operands, not {len(instruction.operands)}")
+    whole, feature = instruction.operands[0].shape, instruction.integers("feature_index")
+    if len(feature) != 1 or not _NUMBER.fullmatch(instruction.attributes.get("epsilon", "")):
+        raise ShapeError("needs feature_index= and a number in epsilon=")
+    check_axes(feature, whole)
+    results = instruction.shape.elements if len(gives) > 1 else (instruction.shape,)
+    if len(results) != len(gives):
+        raise ShapeError(f"gives {len(gives)} arrays")
+    expected = {"x": whole, "f": replace(whole, dims=(whole.dims[feature[0]],))}
+    for kind, shape in zip(
+        takes + gives, (*(operand.shape for operand in instruction.operands), *results), strict=True
+    ):
+        if shape.dtype not in dtypes.FLOATS or not same_dims(shape, expected[kind]):
+            raise ShapeError(
+                f"needs floats with the dimensions {list(expected[kind].dims)}, not {shape.without_layout()}"
+            )
+
+
 _CHECKS: dict[str, Callable[[Instruction], None]] = {
+    **dict.fromkeys(_BATCH_NORM_SIGNATURES, _check_batch_norm),
     "bitcast": _check_bitcast,
     "bitcast-convert": _check_bitcast_convert,
     "broadcast": _check_broadcast,

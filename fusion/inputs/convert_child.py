@@ -1,10 +1,24 @@
-"""The child process of `convert`: bytes in; HLO text out, or status 1 and XLA's complaint."""
+"""The child process of `convert`: bytes in; HLO text out, or status 1 and a `Complaint` as JSON."""
 
+import json
+import re
 import sys
+from typing import NamedTuple
 
 from fusion.inputs.forms import Form
+from fusion.inputs.mlir_faults import Refusal
 
 _MOST_MEMORY = 1500 * 2**20
+_DIAGNOSTIC = re.compile(r'(?:(?<![^ ])-|"-"):(\d+):(\d+): (?:error: )?(.*)|error: (.*)')
+
+
+class Complaint(NamedTuple):
+    message: str
+    is_ours: bool = False  # whether the message is already fit for users
+    line: int = 0  # in MLIR text, if known
+    column: int = 0  # in bytes
+    culprit: str = ""  # or else some text at the fault
+    is_unparsed: bool = False  # whether the bytes themselves could not be read
 
 
 def main(form: Form) -> int:
@@ -12,14 +26,37 @@ def main(form: Form) -> int:
         from fusion.runtime import jaxlib_internals
 
         _limit_memory()
-        convert = jaxlib_internals.proto_to_text if form is Form.PROTO else jaxlib_internals.stablehlo_to_text
-        output, status = convert(sys.stdin.buffer.read()), 0
+        convert = jaxlib_internals.proto_to_text if form is Form.PROTO else _mlir_to_text
+        sys.stdout.buffer.write(convert(sys.stdin.buffer.read()).encode(errors="replace"))
+        return 0
     except MemoryError:
-        output, status = f"it takes more than {_MOST_MEMORY // 2**20} MiB of memory, which is the limit", 1
+        complaint = Complaint(f"this takes more than {_MOST_MEMORY // 2**20} MiB of memory, which is the limit", True)
+    except Refusal as refusal:
+        complaint = Complaint(refusal.cause, is_ours=True, culprit=refusal.culprit)
     except Exception as error:  # jaxlib raises several kinds
-        output, status = str(error), 1
-    sys.stdout.buffer.write(output.encode(errors="replace"))
-    return status
+        complaint = _complaint(str(error))
+    print(json.dumps(complaint))
+    return 1
+
+
+def _mlir_to_text(source: bytes) -> str:
+    from fusion.runtime.jaxlib_internals import stablehlo_to_text
+
+    try:
+        return stablehlo_to_text(source)
+    except RuntimeError:
+        from fusion.inputs.mlir_cleanup import cleaned  # it imports JAX, a second's wait that JAX's own files skip
+
+        return stablehlo_to_text(cleaned(source))
+
+
+def _complaint(error: str) -> Complaint:
+    is_unparsed = "to parse" in error or "to deserialize" in error
+    for line in error.splitlines():
+        if found := _DIAGNOSTIC.search(line.removeprefix("error: ") if '"-"' in line else line):
+            place = (int(found[1]), int(found[2])) if found[1] else (0, 0)
+            return Complaint(found[3] or found[4] or "", False, *place, is_unparsed=is_unparsed)
+    return Complaint(error.strip().partition("\n")[0], is_unparsed=is_unparsed)
 
 
 def _limit_memory() -> None:

@@ -6,6 +6,7 @@ from fusion.hlo.errors import FusionError
 from fusion.hlo.ir import Module
 from fusion.hlo.optimized import is_optimized
 from fusion.match.matcher import DEFAULT_SCOPE, Scope
+from fusion.passes.batch_norm import expand_batch_norms
 from fusion.passes.float_normalization import float_normalization
 from fusion.passes.inline import inline
 from fusion.passes.simplify import simplify
@@ -54,4 +55,4 @@ def plan_module(
 def _prepared(module: Module, passes: Sequence[str], open_fusions: bool) -> Module:
     if "inline" in passes:
         module = inline(module, open_fusions)
-    return simplify(module) if "simplify" in passes else module
+    return simplify(expand_batch_norms(module)) if "simplify" in passes else module

@@ -55,6 +55,10 @@ SAVED = {
     "comments": lambda text: ("/* a\nb */ // c\n" + text.replace("\n", " // d {\n")).encode(),
     "latin-1 comment": lambda text: ("// modèle\n" + text).encode("latin-1"),
     "leading newline": lambda text: ("\n" + text.rstrip()).encode(),
+    "fence": lambda text: f"The HloModule below (it fails):\n\n```llvm\n{text}```\n\nThanks {{name}}!".encode(),
+    "label": lambda text: f"I0101 12:00:00 service.cc:9] compiling {text}I0101 12:00:01 done".encode(),
+    "python string": lambda text: f'hlo = """{text.strip()}"""\nprint(hlo)\n'.encode(),
+    "trailer that quotes it": lambda text: f"{text}\nCheck failed at\n  x = f32[] negate(y)\n".encode(),
     "gzip": lambda text: gzip.compress(text.encode("utf-8-sig")),
 }
 
