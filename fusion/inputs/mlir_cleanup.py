@@ -5,10 +5,12 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from jax.extend.mlir import ir
+from jax.extend.mlir import ir as _ir
 from jax.interpreters.mlir import make_ir_context
 
 from fusion.inputs.mlir_faults import DYNAMIC_TYPE, Refusal, dynamic_shape, missing_dialect
+
+ir: Any = _ir  # JAX re-exports it with a star, which hides its names from mypy
 
 _KNOWN = ("arith", "builtin", "chlo", "func", "mhlo", "quant", "sdy", "shape", "stablehlo", "tensor", "vhlo")
 _STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"')
