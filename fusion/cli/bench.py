@@ -5,6 +5,7 @@ import json
 
 from fusion.cli.common import add_file, chosen_device, chosen_scope
 from fusion.cli.progress import with_progress
+from fusion.hlo.errors import FusionError
 from fusion.inputs.load import load
 from fusion.plan.pipeline import plan_module
 from fusion.report.report import SCHEMA, report_of
@@ -23,6 +24,8 @@ def run(arguments: argparse.Namespace) -> int:
     from fusion.runtime import bench, gpu
 
     if not arguments.device:
+        if problem := gpu.unknown_gpu():
+            raise FusionError(f"{problem}; `--device h100` counts kernels and traffic without running them")
         device = chosen_device(arguments, gpu.attached_architecture())
     plan = plan_module(module, device, scope=chosen_scope(arguments))
     if not plan.fusions and not arguments.json:

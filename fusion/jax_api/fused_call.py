@@ -32,6 +32,8 @@ def _fused_for(context: Any, operands: Sequence[Any], jaxpr: jex.ClosedJaxpr, op
         else:
             logging.info("%s", message)
         return jaxpr
+    if not options.check_attached_gpu():
+        return jaxpr
     if not options.interpret:
         if advice := gpu.missing_plugin(platform):
             raise FusionError(advice)

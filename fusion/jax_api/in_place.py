@@ -15,7 +15,7 @@ def overwritten_operands(
     region: Region, kernel: Kernel, device: Device, candidates: Iterable[tuple[int, int]]
 ) -> dict[Buffer, Buffer]:
     """For each result that can take an operand's buffer, that operand. Candidates are (operand, result) numbers."""
-    if region.contractions:  # their loads overlap, and they gain more from the autotuner, which cannot work in place
+    if region.contractions:  # their loads overlap
         return {}
     parameters, chosen = region.body.parameters, dict[Buffer, Buffer]()
     for operand, result in candidates:
@@ -43,14 +43,15 @@ def _replaces_element_by_element(region: Region, operand: Instruction, result: I
 def _is_read_first(region: Region, kernel: Kernel, read: Buffer, written: Buffer, device: Device) -> bool:
     writer = next(launch for launch in kernel.launches if written in launch.outputs)
     readers = [launch for launch in kernel.launches if read in launch.inputs]
-    tile, programs = writer.configs[0]
+    # The autotuner may pick any configuration, so all must be safe.
+    warp_size, configs = architecture(device).warp_size, writer.configs
     # With fewer elements than threads, a second warp loads the same element, at a time of its own.
-    has_one_reader = tile.rows * tile.columns >= tile.warps * architecture(device).warp_size
+    has_one_reader = all(tile.rows * tile.columns >= tile.warps * warp_size for tile, _ in configs)
     if readers[-1:] != [writer] or not has_one_reader:
         return False
     loads = _lines_naming(kernel, writer, read)
     # Where programs share a row, a second load may be of a part that another program is overwriting.
-    if programs > ceil_div(region.space.rows, tile.rows) and len(loads) > 1:
+    if any(programs > ceil_div(region.space.rows, tile.rows) for tile, programs in configs) and len(loads) > 1:
         return False
     return max(loads) < min(_lines_naming(kernel, writer, written))
 

@@ -37,7 +37,7 @@ def jit(
         device: the GPU to compile for, such as "h100". The default is the attached one, else sm_90.
         fast_math: allow an approximate tanh.
         interpret: run the kernels in Triton's interpreter, on any platform. Slow; for checking values.
-        strict: raise if a kernel does not compile. The default is to warn, and let XLA run that region.
+        strict: raise if a kernel does not compile, or the GPU is unknown. The default is to warn, and let XLA run.
         attention: fuse a softmax with the dots on both sides of it, which moves a rounding.
         convolutions: fuse channels-last convolutions with their epilogues, in place of the vendor's library.
         **jax_jit_options: passed to `jax.jit`.
@@ -71,6 +71,7 @@ def jit(
         return jax.tree.unflatten(structures[0], results)
 
     def explain(*args: Any, **kwargs: Any) -> Report:
+        options.check_attached_gpu()
         traced = jax.jit(fn, **jax_jit_options).trace(*args, **kwargs).jaxpr
         substitution = Substitution(options, devices=None)
         substitution.apply(traced)

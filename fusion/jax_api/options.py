@@ -1,7 +1,10 @@
 """What the user asked of `fusion.jit`, and what that means for the kernels of one program."""
 
+import warnings
 from dataclasses import dataclass, field
+from functools import cache
 
+from fusion.hlo.errors import FusionError
 from fusion.jax_api.canonical import CanonicalRegion
 from fusion.match.matcher import Scope
 from fusion.runtime import gpu
@@ -25,7 +28,22 @@ class Options:
     scope: Scope
 
     def target(self) -> Device:
-        return as_device(self.device or gpu.attached_architecture() or "sm_90", self.fast_math)
+        attached = None if self.device or gpu.unknown_gpu() else gpu.attached_architecture()
+        return as_device(self.device or attached or "sm_90", self.fast_math)
+
+    def check_attached_gpu(self) -> bool:
+        """False, after a warning, if kernels would run on an attached GPU for which there are none."""
+        if self.device or self.interpret or not (problem := gpu.unknown_gpu()):
+            return True
+        if self.strict:
+            raise FusionError(problem)
+        _warn_once(f"fusion.jit: {problem}. XLA runs every function as written, and `explain` describes sm_90.")
+        return False
 
     def backend(self) -> Backend:
         return Backend(self.target(), self.interpret, self.strict)
+
+
+@cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=1)

@@ -1,6 +1,5 @@
 """Launching kernels on a GPU, as jax-triton custom calls."""
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,10 +10,10 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from fusion.emit.kernel import ENABLE_FP_FUSION, Buffer, Config, Kernel, Launch
-from fusion.runtime import jaxlib_internals
+from fusion.runtime import jax_triton_versions, jaxlib_internals
 from fusion.runtime.arrays import Array, numpy_dtype
 from fusion.runtime.loading import load_source
-from fusion.target.devices import Device, compute_capability
+from fusion.target.devices import ARCHITECTURES, SUPPORTED, Device, compute_capability
 
 
 def attached_architecture() -> str | None:
@@ -24,6 +23,14 @@ def attached_architecture() -> str | None:
         return None
     capability = str(device.compute_capability)  # such as "9.0" or "gfx942"
     return capability.split(":")[0] if capability.startswith("gfx") else f"sm_{capability.replace('.', '')}"
+
+
+def unknown_gpu() -> str | None:
+    """Why there are no kernels for the attached GPU, if the table of devices lacks it."""
+    attached = attached_architecture()
+    if attached is None or attached in ARCHITECTURES:
+        return None
+    return f"the attached GPU is {attached}, and fusion has kernels only for {', '.join(SUPPORTED)}"
 
 
 def missing_plugin(platform: str) -> str | None:
@@ -41,15 +48,14 @@ def call_kernel(
     config: int | None = None,
     overwritten: Mapping[Buffer, Buffer] | None = None,
 ) -> list[jax.Array]:
-    """Trace the kernel's launches. They are autotuned, unless `config` picks one configuration.
+    """Trace the kernel's launches. They are autotuned where that is safe, unless `config` picks one configuration.
 
     `overwritten` gives, for each result that is written in place, the operand whose buffer it takes.
     """
+    chosen = 0 if config is None and not jax_triton_versions.autotunes_safely() else config
 
     def launcher(launch: Launch, inputs: list[jax.Array]) -> list[jax.Array]:
         reused = {output: overwritten[output] for output in launch.outputs if overwritten and output in overwritten}
-        # The autotuner runs a kernel many times, and cannot be relied on to restore what it overwrote.
-        chosen = 0 if reused and config is None else config
         configs = launch.configs if chosen is None else (launch.configs[chosen % len(launch.configs)],)
         return _call_launch(
             kernel.source, launch, configs, dict(zip(launch.inputs, inputs, strict=True)), reused, device
@@ -62,43 +68,56 @@ def _call_launch(
     source: str,
     launch: Launch,
     configs: Sequence[Config],
-    inputs: dict[Buffer, Any],
+    inputs: Mapping[Buffer, jax.Array],
     reused: Mapping[Buffer, Buffer],
     device: Device,
 ) -> list[jax.Array]:
-    triton_call, function = _jax_triton().triton_call, launch.function
-    inputs |= {read: inputs[read].reshape(written.stored_dims) for written, read in reused.items()}
-    options: dict[str, Any] = {"enable_fp_fusion": ENABLE_FP_FUSION}
-    if "out_type" in inspect.signature(triton_call).parameters:  # from jax-triton 0.4, which aliases through refs
-        outputs = [buffer for buffer in launch.outputs if buffer not in reused]
-        options = {"out_type": _types(outputs), "backend_options": options}
-        references = {written: jax.new_ref(inputs[read]) for written, read in reused.items()}
-        inputs |= {reused[written]: reference for written, reference in references.items()}
-        if reused:
-            function, source = _with_in_place_entry(source, launch, reused)
-    else:
-        outputs, references = list(launch.outputs), {}
-        aliases = {launch.inputs.index(read): outputs.index(written) for written, read in reused.items()}
-        options |= {"out_shape": _types(outputs), "input_output_aliases": aliases}
+    fresh = [buffer for buffer in launch.outputs if buffer not in reused]
+    operands = _operands_in_order(inputs, reused, len(fresh))
+    aliased = list(range(len(fresh), len(fresh) + len(reused)))
+    function = launch.function
+    if reused:
+        # From jax-triton 0.4, an aliased result has no parameter of its own.
+        results = fresh if jax_triton_versions.uses_ffi() else [*fresh, *reused]
+        function, source = _with_in_place_entry(source, launch, [*operands, *(b.name for b in results)], reused)
     programs = {tuple(each.constants.values()): each.programs for each in configs}
-    results = triton_call(
-        *inputs.values(),
+    arrays = jax_triton_versions.triton_call(
+        list(operands.values()),
+        _types(fresh),
+        aliased,
+        {"enable_fp_fusion": ENABLE_FP_FUSION},
         kernel=_autotuned(load_source(source)[function], configs),
         grid=lambda constants: (programs[tuple(constants[name] for name in configs[0].constants)],),
         name=launch.function,
         compute_capability=compute_capability(device) or None,
-        **options,
     )
-    arrays = dict(zip(outputs, results, strict=True)) | {buffer: ref[...] for buffer, ref in references.items()}
-    return [arrays[buffer] for buffer in launch.outputs]
+    written = dict(zip([*fresh, *reused], arrays, strict=True))
+    return [written[buffer] for buffer in launch.outputs]
 
 
-def _with_in_place_entry(source: str, launch: Launch, reused: Mapping[Buffer, Buffer]) -> tuple[str, str]:
-    """The name and the source of a function that takes one pointer for an operand and the result that replaces it."""
+def _operands_in_order(
+    inputs: Mapping[Buffer, jax.Array], reused: Mapping[Buffer, Buffer], fresh_results: int
+) -> dict[str, jax.Array]:
+    """The call's operands by name, ordered so that each overwritten one has the number of the result that replaces it.
+
+    Autotuning runs a kernel many times, so jaxlib saves each aliased operand first and restores it afterwards. It finds
+    the result in a list that starts with the operands, but jax-triton gives it the number among the results. Unless the
+    two numbers are equal, jaxlib sees no alias and restores nothing. Aliased results come after the fresh ones.
+    """
+    kept = [(buffer.name, array) for buffer, array in inputs.items() if buffer not in reused.values()]
+    replaced = [(read.name, inputs[read].reshape(written.stored_dims)) for written, read in reused.items()]
+    if replaced:
+        kept += [(f"_unused_{number}", jax.numpy.zeros(1, np.int32)) for number in range(len(kept), fresh_results)]
+    return dict(kept[:fresh_results] + replaced + kept[fresh_results:])
+
+
+def _with_in_place_entry(
+    source: str, launch: Launch, pointers: Sequence[str], reused: Mapping[Buffer, Buffer]
+) -> tuple[str, str]:
+    """The name and source of a function that takes `pointers`, and runs the launch with results over their operands."""
     name, constants = f"{launch.function}_in_place", list(launch.configs[0].constants)
-    buffers = launch.inputs + launch.outputs
-    parameters = [b.name for b in buffers if b not in reused] + [f"{constant}: tl.constexpr" for constant in constants]
-    arguments = [reused.get(buffer, buffer).name for buffer in buffers] + constants
+    parameters = [*pointers, *(f"{constant}: tl.constexpr" for constant in constants)]
+    arguments = [reused.get(buffer, buffer).name for buffer in launch.inputs + launch.outputs] + constants
     entry = f"@triton.jit\ndef {name}({', '.join(parameters)}):\n    {launch.function}({', '.join(arguments)})\n"
     return name, f"{source}\n\n{entry}"
 
@@ -133,9 +152,3 @@ def run_on_gpu(kernel: Kernel, operands: Sequence[Array], config: int, *, device
 def _autotuned(function: Any, configs: Sequence[Config]) -> Any:
     choices = [triton.Config(c.constants, **c.options) for c in configs]
     return triton.autotune(choices, key=[])(function)
-
-
-def _jax_triton() -> Any:
-    import jax_triton  # late, because before 0.4 it refuses to load without a GPU plugin
-
-    return jax_triton

@@ -10,6 +10,13 @@ if TYPE_CHECKING:  # ml_dtypes can take a second to import
     from fusion.runtime.arrays import Array
 
 
+def version() -> tuple[int, ...]:
+    """That of jaxlib, which its GPU plugins share."""
+    from jaxlib.version import __version_info__
+
+    return tuple(__version_info__)
+
+
 def proto_to_text(proto: bytes) -> str:
     """The HLO text of a serialised HloModuleProto."""
     options = _hlo.HloPrintOptions()

@@ -16,8 +16,10 @@ from triton.language.extra import libdevice
 from triton.runtime import interpreter
 
 from fusion.emit.code import triton_type_name
+from fusion.hlo.errors import FusionError
 from fusion.runtime.arrays import Array, numpy_dtype
 from fusion.runtime.models import ArrayFunction, truncated_to_tf32
+from fusion.target.devices import installed_triton
 from fusion.target.table import STORABLE
 
 # The interpreter patches triton.language for the whole process, so hold this to interpret or to compile.
@@ -25,6 +27,7 @@ LOCK = threading.RLock()
 
 _NUMPY_TYPES = {getattr(tl, triton_type_name(dtype)): numpy_dtype(dtype) for dtype in STORABLE}
 _Builder = interpreter.InterpreterBuilder
+_PRESENT_FROM = {"get_bf16": (3, 9)}  # the patched names that an older Triton may lack
 _EXTREMA: dict[str, ArrayFunction] = {"_maximum": np.max, "_minimum": np.min}
 
 
@@ -97,7 +100,8 @@ def _own_externs(namespace: dict[str, Any]) -> Iterator[None]:
 def _mended(
     library: Mapping[str, ArrayFunction], assembly: Callable[[str], ArrayFunction], watcher: MemoryWatcher
 ) -> Iterator[None]:
-    load, store, binary_op = _Builder.create_masked_load, _Builder.create_masked_store, _Builder.binary_op
+    load, store = _required(_Builder, "create_masked_load"), _required(_Builder, "create_masked_store")
+    binary_op = _required(_Builder, "binary_op")
 
     def watched_load(self: Any, pointers: Any, mask: Any, other: Any, *rest: Any) -> Any:
         watcher(pointers.data[np.broadcast_to(mask.data, pointers.data.shape)], False)
@@ -126,16 +130,18 @@ def _mended(
     def intrinsic(self: Any, _library: str, _path: str, symbol: str, operands: Any, *rest: Any) -> Any:
         return _handle(assembly(symbol)(_values(operands[0])), operands[0].dtype.scalar)
 
-    patch_core = interpreter._patch_lang_core
+    _required(tl.dtype, "to_ir")
+    patch_core = _required(interpreter, "_patch_lang_core")
 
     def patch_core_for_all_types(language: Any, scope: Any) -> None:
         patch_core(language, scope)
         scope.set_attr(language.dtype, "to_ir", lambda dtype, _: dtype)  # 3.6 lists them, and omits the fnuz ones
 
-    patch_tensor = interpreter._patch_lang_tensor
+    patch_tensor = _required(interpreter, "_patch_lang_tensor")
 
     def patch_tensor_for_ranges(tensor: Any, scope: Any) -> None:
         patch_tensor(tensor, scope)
+        _required(tensor, "__index__")
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))  # 3.6's fails on NumPy 2.5
 
     patches = [
@@ -158,8 +164,21 @@ def _mended(
     ]
     with ExitStack() as undo:
         for owner, name, replacement in patches:
-            undo.enter_context(mock.patch.object(owner, name, replacement, create=True))
+            is_added = installed_triton() < _PRESENT_FROM.get(name, (0, 0))
+            if not is_added:
+                _required(owner, name)
+            undo.enter_context(mock.patch.object(owner, name, replacement, create=is_added))
         yield
+
+
+def _required(owner: Any, name: str) -> Any:
+    """An attribute that a patch replaces. If Triton renamed it, the patch would silently do nothing."""
+    if not hasattr(owner, name):
+        raise FusionError(
+            f"Triton {triton.__version__} has no {owner.__name__}.{name}, which fusion replaces to interpret kernels; "
+            "install a Triton from 3.6 to 3.9"
+        )
+    return getattr(owner, name)
 
 
 def _values(handle: Any) -> Array:

@@ -5,6 +5,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import triton.language as tl
+from triton.language.extra import libdevice
+from triton.runtime import interpreter
 
 import fusion
 from fusion.plan.pipeline import plan_module
@@ -49,3 +51,21 @@ def test_threads_may_interpret_and_compile_at_once(kernel):
     assert ".target sm_90" in compiled.result().assembly
     for run in runs:
         np.testing.assert_allclose(run.result()[0], EXPECTED, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (interpreter.InterpreterBuilder, "create_dot"),
+        (interpreter.InterpreterBuilder, "cast_impl"),
+        (interpreter.InterpreterBuilder, "create_masked_load"),
+        (interpreter.ReduceOps, "generic_reduce"),
+        (interpreter, "_patch_lang_core"),
+        (tl.dtype, "to_ir"),
+        (libdevice, "tanh"),
+    ],
+)
+def test_a_patch_of_a_name_that_triton_has_dropped_fails_loudly(owner, name, kernel, monkeypatch):
+    monkeypatch.delattr(owner, name)
+    with pytest.raises(fusion.FusionError, match=f"Triton .* has no .*{name}"):
+        interpret(kernel, [X, SCALE])
