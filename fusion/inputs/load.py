@@ -35,7 +35,8 @@ def _hlo_text(data: bytes, name: str) -> tuple[str, bool]:
         from fusion.inputs.convert import binary_to_hlo_text
 
         return binary_to_hlo_text(data, form, name), True
-    text = choose_graph(as_text(data), name)
+    # Web pages hand out no-break spaces. XLA and MLIR escape those in strings, so none here is data.
+    text = choose_graph(as_text(data).replace("\N{NO-BREAK SPACE}", " "), name)
     try:
         mlir = None if form is Form.HLO_TEXT else _mlir_in(text, name)
     except HloError as error:

@@ -18,6 +18,7 @@ _RESTATED = {
     r"Only dense elements attr": "the values of this constant were left out when it was printed; save it in full",
     r"location alias was never defined": "the #loc lines at the end are missing; save them too, or drop debug_info",
     r"requires module with `main`": "this module has no function; save the whole program",
+    r"^unexpected character": "this character is no part of MLIR; remove it, and any colour codes or notes in the text",
     r"undeclared SSA value|redefinition of|expects different type": "{complaint}",
 }
 _ANY_OTHER = (

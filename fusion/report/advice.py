@@ -2,7 +2,7 @@
 
 from fusion.hlo import dtypes, opcodes
 from fusion.hlo.ir import Instruction
-from fusion.match.remarks import Missed, RemarkCode
+from fusion.match.remarks import Missed, Obstacle, RemarkCode
 from fusion.target.devices import ARCHITECTURES, SUPPORTED, Device
 from fusion.target.support import is_triton_supported_instruction
 from fusion.target.table import NOT_CHANNELS_LAST
@@ -27,6 +27,14 @@ _BY_OPCODE = {
     **dict.fromkeys(opcodes.COLLECTIVES, "shard the rows, not the reduced axis, so that each row is on one device"),
     **dict.fromkeys(opcodes.INDEXING, "index or pad the input before the reduction, or the result after it is used"),
 }
+_FOR_ATTENTION = {
+    RemarkCode.USED_ELSEWHERE: "use the scores and the probabilities only between the two dots, and return neither",
+    RemarkCode.LARGE_HEAD: "use more heads, each smaller, if the model allows it; the softmax itself is fused already",
+    RemarkCode.ANNOTATED: "put the annotation on the queries, keys, values or result, not on a dot",
+    RemarkCode.AXIS_MISMATCH: "take the softmax over the keys alone, and contract that same axis in the second dot",
+    RemarkCode.OUTSIDE_DEPENDENCY: "compute the values and the mask without the scores or their statistics",
+    RemarkCode.UNSUPPORTED_OP: "give both dots operands of one type, f16, bf16 or f32, and no algorithm of their own",
+}
 _CHANNELS_LAST = "keep the activations channels-last, such as dimension_numbers=('NHWC', 'HWIO', 'NHWC')"
 _SHARDING_TARGETS = ("Sharding", "SPMDFullToShardShape", "SPMDShardToFullShape", "xla.sdy.")
 
@@ -41,6 +49,13 @@ def advice_for(missed: Missed, device: Device) -> str | None:
     if code in (RemarkCode.UNSUPPORTED_OP, RemarkCode.UNSUPPORTED_REDUCER):
         return _for_unsupported(blocker, device) or _BY_CODE.get(code)
     return _BY_CODE.get(code)
+
+
+def attention_advice(obstacle: Obstacle, device: Device) -> str | None:
+    """What would let a softmax take in the dots around it."""
+    if obstacle.code == RemarkCode.UNSUPPORTED_OP and obstacle.blocker:
+        return _for_unsupported(obstacle.blocker, device) or _FOR_ATTENTION[obstacle.code]
+    return _FOR_ATTENTION.get(obstacle.code)
 
 
 def _for_unsupported(blocker: Instruction, device: Device) -> str | None:

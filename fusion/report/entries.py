@@ -29,6 +29,7 @@ class FusionEntry:
     compute_types: list[str]  # of its matrix products, in order
     not_attention: str | None  # the code that kept the dots around it out
     notes: list[str]
+    advice: str | None = None  # what to change, so that it takes in the dots around it
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,12 +2,16 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from fusion.match.remarks import RemarkCode
+from fusion.hlo import reducers
+from fusion.hlo.ir import Computation, Instruction, post_order
+from fusion.hlo.names import stem
+from fusion.match.remarks import Missed, RemarkCode
 from fusion.report.entries import FusionEntry, MissedEntry
+from fusion.report.report import Report
 
 Entry = TypeVar("Entry")
 
@@ -18,33 +22,41 @@ _NAME = re.compile(r"[\w\-]+(?:\.\d+)+")
 
 @dataclass(frozen=True, slots=True)
 class Group(Generic[Entry]):
-    first: Entry
-    index: int  # of `first`, in the report's list
-    count: int
+    """Entries that differ only in their names."""
+
+    members: list[Entry]
+    index: int  # of the first, in the report's list
+
+    @property
+    def first(self) -> Entry:
+        return self.members[0]
+
+    @property
+    def count(self) -> int:
+        return len(self.members)
 
 
-def fold_fusions(fusions: Sequence[FusionEntry]) -> list[Group[FusionEntry]]:
+def fold_fusions(report: Report) -> list[Group[FusionEntry]]:
     """By bytes saved, the most first."""
 
-    def likeness(f: FusionEntry) -> Hashable:
-        sizes = *f.shape, f.rows, f.bytes_before, f.bytes_after
+    def likeness(f: FusionEntry, body: Computation) -> Hashable:
         notes = tuple(_NAME.sub("", note) for note in f.notes)
-        return f.pattern, f.dtype, sizes, f.schedule, f.source, *f.tanh, *f.compute_types, notes
+        return f.pattern, f.schedule, f.source, f.bytes_before, f.bytes_after, notes, _structure(body)
 
-    return sorted(_fold(fusions, likeness), key=bytes_saved, reverse=True)
+    bodies = (fusion.match.region.body for fusion in report._plan.fusions)
+    return sorted(_fold(report.fusions, map(likeness, report.fusions, bodies)), key=bytes_saved, reverse=True)
 
 
-def fold_missed(missed: Sequence[MissedEntry]) -> list[Group[MissedEntry]]:
+def fold_missed(report: Report) -> list[Group[MissedEntry]]:
     """Missed diamonds first, and of those the most frequent."""
 
-    def likeness(m: MissedEntry) -> Hashable:
-        if m.code == RemarkCode.ALREADY_SPLIT:  # one remedy serves them all
-            return m.code
-        if not is_missed_diamond(m):
-            return m.code, m.source
-        return m.code, m.source, m.dtype, *m.shape, m.blocker_opcode, m.blocker_source, _NAME.sub("", m.reason)
+    def likeness(m: MissedEntry, missed: Missed) -> Hashable:
+        read = tuple((operand.opcode, operand.shape) for operand in missed.instruction.operands)
+        reason = " ".join(word for word in _NAME.sub("", m.reason).split() if word not in (m.instruction, m.blocker))
+        return m.code, m.source, _operation(missed.instruction), read, m.blocker_opcode, m.blocker_source, reason
 
-    return sorted(_fold(missed, likeness), key=lambda group: (not is_missed_diamond(group.first), -group.count))
+    groups = _fold(report.missed, map(likeness, report.missed, report._plan.missed))
+    return sorted(groups, key=lambda group: (not is_missed_diamond(group.first), -group.count))
 
 
 def is_missed_diamond(missed: MissedEntry) -> bool:
@@ -55,8 +67,27 @@ def bytes_saved(group: Group[FusionEntry]) -> int:
     return group.count * (group.first.bytes_before - group.first.bytes_after)
 
 
-def _fold(entries: Sequence[Entry], likeness: Callable[[Entry], Hashable]) -> list[Group[Entry]]:
+def _fold(entries: Sequence[Entry], likenesses: Iterable[Hashable]) -> list[Group[Entry]]:
     indices: defaultdict[Hashable, list[int]] = defaultdict(list)
-    for index, entry in enumerate(entries):
-        indices[likeness(entry)].append(index)
-    return [Group(entries[alike[0]], alike[0], len(alike)) for alike in indices.values()]
+    for index, likeness in enumerate(likenesses):
+        indices[likeness].append(index)
+    return [Group([entries[index] for index in alike], alike[0]) for alike in indices.values()]
+
+
+def _structure(body: Computation) -> Hashable:
+    """Equal for two bodies that compute the same, whatever their names and the order of their lines."""
+    order = {instruction: number for number, instruction in enumerate(post_order([body.root], lambda i: i.operands))}
+    return tuple((_operation(i), *(order[operand] for operand in i.operands)) for i in order)
+
+
+def _operation(instruction: Instruction) -> Hashable:
+    # Under `fusion.jit`, "equation" only numbers an instruction, so the primitive's name stands in for it.
+    attributes = [item for item in instruction.attributes.items() if item[0] not in ("metadata", "equation")]
+    primitive = stem(instruction.name) if "equation" in instruction.attributes else ""
+    literal = instruction.literal if instruction.opcode == "constant" else ""
+    applied = reducers.combiner(instruction) or tuple(map(_steps, instruction.callees))
+    return instruction.opcode, instruction.shape, literal, primitive, applied, *attributes
+
+
+def _steps(reducer: Computation) -> Hashable:
+    return tuple((step.opcode, step.attributes.get("direction")) for step in reducer.instructions)

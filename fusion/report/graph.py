@@ -1,6 +1,6 @@
 """A few instructions as an SVG graph that flows from left to right."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from itertools import pairwise
 from statistics import fmean
 
@@ -9,32 +9,32 @@ import networkx as nx
 from fusion.hlo.ir import Instruction
 from fusion.report.markup import escaped
 
-_HEIGHT, _ROW_GAP, _COLUMN_GAP, _MARGIN = 36, 12, 20, 8
+_HEIGHT, _ROW_GAP, _COLUMN_GAP, _MARGIN = 36, 10, 18, 8
 _LANE = 4  # the height that an edge takes where it passes a column
-_CHARACTER, _LONGEST_LABEL = 6.7, 24
+_CHARACTER, _LONGEST_LABEL = 7.25, 24  # at the 12 px of page.css; a graph that is too wide scrolls, and never shrinks
 _MOST_WITH_ALL_SHAPES = 10  # nodes; in a larger graph, only those with a role spend room on their dimensions
-_LEAST_SCALE = 0.7  # a graph that is still too wide for the page scrolls
 
 Node = Instruction | tuple[Instruction, int]  # or the place where a value's edges pass a column
 Box = tuple[float, float, float]  # the left edge, the middle height and the width
+Routes = dict[tuple[Instruction, Instruction], list[Node]]  # the nodes along each edge
 
 
-def draw(instructions: Sequence[Instruction], roles: Mapping[Instruction, str], title: str) -> str:
+def draw(instructions: Sequence[Instruction], roles: Mapping[Instruction, Sequence[str]], title: str) -> str:
     """`roles` are CSS classes. Constants and reshapes are left out, unless they have a role."""
     graph = _dataflow(instructions, roles)
     is_small = len(graph) <= _MOST_WITH_ALL_SHAPES
     labels = {node: _labels(node, is_small or node in roles) for node in instructions if node in graph}
-    boxes = _place(graph, _columns(graph), labels)
+    columns, routes = _columns(graph)
+    boxes = _place(graph, columns, labels)
     width = max(x + w for x, _, w in boxes.values()) + _MARGIN
     height = max(y for _, y, _ in boxes.values()) + _HEIGHT / 2 + _MARGIN
-    parts = [_edge(boxes[source], boxes[target], isinstance(target, Instruction)) for source, target in graph.edges]
-    parts += [_box(node, labels[node], boxes[node], roles.get(node, "")) for node in labels]
+    parts = [_edge(*ends, [boxes[node] for node in route]) for ends, route in routes.items()]
+    parts += [_box(node, labels[node], boxes[node], roles.get(node, ())) for node in labels]
     size = f'width="{width:.0f}" height="{height:.0f}" viewBox="0 0 {width:.0f} {height:.0f}"'
-    style = f'style="min-width:{width * _LEAST_SCALE:.0f}px"'
-    return f'<svg role="img" aria-label="{escaped(title)}" {size} {style}>{"".join(parts)}</svg>'
+    return f'<svg role="group" aria-label="{escaped(title)}" {size}>{"".join(parts)}</svg>'
 
 
-def _dataflow(instructions: Sequence[Instruction], roles: Mapping[Instruction, str]) -> "nx.DiGraph[Node]":
+def _dataflow(instructions: Sequence[Instruction], roles: Container[Instruction]) -> "nx.DiGraph[Node]":
     graph: nx.DiGraph[Node] = nx.DiGraph()
     shown_as: dict[Instruction, list[Instruction]] = {}
     for instruction in instructions:
@@ -49,20 +49,21 @@ def _dataflow(instructions: Sequence[Instruction], roles: Mapping[Instruction, s
     return graph
 
 
-def _columns(graph: "nx.DiGraph[Node]") -> list[list[Node]]:
+def _columns(graph: "nx.DiGraph[Node]") -> tuple[list[list[Node]], Routes]:
     """Each node as late as it can be. Longer edges get a waypoint in each column, so that they cross no box."""
     columns = list(nx.topological_generations(graph.reverse()))[::-1]
     column_of = {node: index for index, column in enumerate(columns) for node in column}
+    routes: Routes = {}
     for source, target in list(graph.edges):
-        assert isinstance(source, Instruction)
+        assert isinstance(source, Instruction) and isinstance(target, Instruction)
         waypoints = [(source, index) for index in range(column_of[source] + 1, column_of[target])]
         for waypoint in waypoints:
             if waypoint not in graph:
                 columns[waypoint[1]].append(waypoint)
         graph.remove_edge(source, target)
-        path: list[Node] = [source, *waypoints, target]
-        graph.add_edges_from(pairwise(path))
-    return columns
+        routes[source, target] = [source, *waypoints, target]
+        graph.add_edges_from(pairwise(routes[source, target]))
+    return columns, routes
 
 
 def _place(
@@ -101,19 +102,23 @@ def _labels(instruction: Instruction, with_dims: bool) -> list[str]:
     return [label if len(label) <= _LONGEST_LABEL else label[: _LONGEST_LABEL - 1] + "…" for label in labels]
 
 
-def _edge(source: Box, target: Box, ends: bool) -> str:
-    x1, y1, x2, y2 = source[0] + source[2], source[1], target[0], target[1]
-    bend = (x1 + x2) / 2
-    tail = "m-5 -3l5 3l-5 3" if ends else f"h{target[2]:.0f}"
-    return f'<path d="M{x1:.0f} {y1:.0f}C{bend:.0f} {y1:.0f} {bend:.0f} {y2:.0f} {x2:.0f} {y2:.0f}{tail}"/>'
+def _edge(source: Instruction, target: Instruction, route: Sequence[Box]) -> str:
+    steps = []
+    for (left, y1, width), (x2, y2, _) in pairwise(route):
+        bend = (left + width + x2) / 2
+        steps.append(f"H{left + width:.0f}C{bend:.0f} {y1:.0f} {bend:.0f} {y2:.0f} {x2:.0f} {y2:.0f}")
+    start = f"M{route[0][0] + route[0][2]:.0f} {route[0][1]:.0f}"
+    ends = f'data-from="{escaped(source.name)}" data-to="{escaped(target.name)}"'
+    return f'<path {ends} d="{start}{"".join(steps)}m-5 -3l5 3l-5 3"/>'
 
 
-def _box(instruction: Instruction, labels: list[str], box: Box, role: str) -> str:
+def _box(instruction: Instruction, labels: list[str], box: Box, roles: Sequence[str]) -> str:
     left, middle, width = box
     name, (operation, shape) = escaped(instruction.name), map(escaped, labels)
+    title = f"{name} = {escaped(str(instruction.shape))}" + "".join(f", {role}" for role in roles)
     return (
-        f'<g class="node {role}" data-name="{name}" transform="translate({left:.0f} {middle - _HEIGHT / 2:.0f})">'
-        f"<title>{name} = {escaped(str(instruction.shape))}</title>"
+        f'<g class="{" ".join(["node", *roles])}" data-name="{name}" tabindex="0" role="button" '
+        f'transform="translate({left:.0f} {middle - _HEIGHT / 2:.0f})"><title>{title}</title>'
         f'<rect width="{width:.0f}" height="{_HEIGHT}" rx="5"/>'
         f'<text x="7" y="15">{operation}</text><text class="shape" x="7" y="29">{shape}</text></g>'
     )

@@ -1,6 +1,7 @@
 """Putting text into a page."""
 
 import html
+import re
 
 from fusion.hlo.excerpt import printable
 
@@ -13,3 +14,8 @@ def escaped(text: str) -> str:
 def element(tag: str, text: str, css_class: str = "") -> str:
     attribute = f' class="{css_class}"' if css_class else ""
     return f"<{tag}{attribute}>{escaped(text)}</{tag}>"
+
+
+def prose(tag: str, text: str, css_class: str = "") -> str:
+    """An element for one of our own sentences, where backticks mark code."""
+    return re.sub(r"`([^`<>]+)`", r"<code>\1</code>", element(tag, text, css_class))

@@ -9,7 +9,7 @@ from fusion.match.matcher import Scope
 from fusion.match.remarks import Missed
 from fusion.plan.pipeline import plan_module
 from fusion.plan.plan import Fusion, FusionPlan
-from fusion.report.advice import advice_for
+from fusion.report.advice import advice_for, attention_advice
 from fusion.report.entries import FusionEntry, MissedEntry, TanhEntry
 from fusion.report.notes import notes_on
 from fusion.schedule.traffic import fused_bytes, unfused_bytes
@@ -30,6 +30,7 @@ class Report:
     module: str
     optimized: bool  # whether XLA had already optimised the module
     _plan: FusionPlan = field(repr=False, compare=False)  # the page draws its graphs from it
+    _folder: str | None = field(default=None, repr=False, compare=False)  # of the input, where source may lie
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -48,7 +49,7 @@ class Report:
         """One self-contained page, with a graph, the HLO and the kernel of each fusion."""
         from fusion.report.page import as_page  # it imports this module
 
-        return as_page(self, self._plan)
+        return as_page(self)
 
     def _repr_html_(self) -> str:
         from fusion.report.page import in_frame
@@ -65,13 +66,13 @@ def explain(
     module: Module, device: Device | str = "sm_90", *, attention: bool = True, convolutions: bool = False
 ) -> Report:
     """What `rewrite` would fuse, and why it leaves each other reduction alone."""
-    return report_of(plan_module(module, as_device(device), scope=Scope(attention, convolutions)))
+    return report_of(plan_module(module, as_device(device), scope=Scope(attention, convolutions)), module.folder)
 
 
-def report_of(plan: FusionPlan) -> Report:
+def report_of(plan: FusionPlan, folder: str | None = None) -> Report:
     fusions = [_fusion_entry(fusion, plan.device) for fusion in plan.fusions]
     missed = [_missed_entry(missed, plan.device) for missed in plan.missed]
-    return Report(plan.device.name, fusions, missed, plan.module_name, plan.optimized, plan)
+    return Report(plan.device.name, fusions, missed, plan.module_name, plan.optimized, plan, folder)
 
 
 def tanh_entries(fusion: Fusion, device: Device) -> list[TanhEntry]:
@@ -109,6 +110,7 @@ def _fusion_entry(fusion: Fusion, device: Device) -> FusionEntry:
         compute_types=compute_types(fusion, device),
         not_attention=match.not_attention.code.value if match.not_attention else None,
         notes=notes_on(fusion, device),
+        advice=attention_advice(match.not_attention, device) if match.not_attention else None,
     )
 
 

@@ -1,44 +1,118 @@
-"""The few instructions that show why a reduction was missed."""
+"""What lies around a fusion or a miss, in the computation that holds it."""
 
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
-from fusion.hlo.ir import Computation, Instruction, post_order
+from fusion.hlo import opcodes
+from fusion.hlo.ir import Computation, Instruction, past_views, post_order
 from fusion.match.remarks import Missed
 
 _MOST_SEARCHED = 2000
-_MOST_OPERANDS = 3
-_STEPS_PAST = 4  # beyond the blocker, or beyond a reduction that has none
+_MOST_BEHIND = 12  # values that are searched for the top of a diamond, on each side
+_STEPS_PAST = 4  # where nothing closes a diamond
+_MOST_OPERANDS = 3  # of such a step
+
+Roles = dict[Instruction, list[str]]
+
+
+class Picture(NamedTuple):
+    """Instructions in order, with the CSS classes of those that have a role."""
+
+    instructions: Sequence[Instruction]
+    roles: Roles
 
 
 class Surroundings:
     def __init__(self, computations: Iterable[Computation]) -> None:
         self._home = {i: computation for computation in computations for i in computation.instructions}
         self._users: dict[Computation, Mapping[Instruction, list[Instruction]]] = {}
+        self._by_name: dict[Computation, Mapping[str, Instruction]] = {}
 
-    def of(self, missed: Missed) -> tuple[list[Instruction], Instruction | None]:
-        """The way from the reduction to its blocker and on, with their operands, in order; and the blocker itself."""
+    def named(self, names: Sequence[str], beside: Instruction) -> list[Instruction | None]:
+        if (home := self._home[beside]) not in self._by_name:
+            self._by_name[home] = {instruction.name: instruction for instruction in home.instructions}
+        return [self._by_name[home].get(name) for name in names]
+
+    def of(self, missed: Missed) -> Picture:
+        """The way from a reduction's input, through its blocker, to where it comes back; and every operand of those."""
         reduce, blocker, home = missed.instruction, missed.obstacle.blocker, self._home[missed.instruction]
         if home not in self._users:
             self._users[home] = home.users()
         users, path = self._users[home], [reduce]
-        if blocker and (way := _way(reduce, blocker.name, users)):
-            path, blocker = way, way[-1]  # the matcher may have looked at a copy
+        name = blocker.name if blocker else None  # the matcher may have looked at a copy
+        if blocker and (way := _way(reduce, lambda i: i.name == name, users)):
+            path, blocker = way, way[-1]
         elif blocker and blocker in users:  # an earlier stage of the reduction
-            path = _way(blocker, reduce.name, users) or [blocker, reduce]
-        shown = dict.fromkeys(operand for step in path for operand in step.operands[:_MOST_OPERANDS])
-        for _ in range(_STEPS_PAST):
-            path += users[path[-1]][:1]
-        shown |= dict.fromkeys([*path, *([blocker] if blocker else [])])
-        return list(post_order(shown, lambda i: [operand for operand in i.operands if operand in shown])), blocker
+            path = _way(blocker, lambda i: i is reduce, users) or [blocker, reduce]
+        path += _onward(reduce, path[-1], users)
+        steps = dict.fromkeys([*path, *_top_of_diamond(reduce, path)])
+        operands = dict.fromkeys(operand for step in steps for operand in step.operands if operand not in steps)
+        roles: Roles = {operand: ["operand"] for operand in operands if not _is_constant(operand)}
+        results = set(home.results)
+        marked = {"reduction": [reduce], "result": [i for i in steps if i in results]}
+        marked["blocker"] = [blocker] if blocker else []
+        for role, instructions in marked.items():
+            for instruction in instructions:
+                roles.setdefault(instruction, []).append(role)
+        shown = operands | steps | dict.fromkeys(roles)
+        return Picture(list(post_order(shown, lambda i: [o for o in i.operands if o in shown])), roles)
 
 
-def _way(start: Instruction, name: str, users: Mapping[Instruction, list[Instruction]]) -> list[Instruction] | None:
-    """The shortest chain of users from `start` to the instruction with that name, if it is near."""
+def _is_constant(value: Instruction) -> bool:
+    return past_views(value).opcode == "constant" and past_views(value).shape.size == 1
+
+
+def _onward(
+    reduce: Instruction, last: Instruction, users: Mapping[Instruction, list[Instruction]]
+) -> list[Instruction]:
+    """To the step that closes the diamond, if one is near; otherwise a few steps on."""
+    size = max(operand.shape.size for operand in reduce.operands)
+
+    def closes(step: Instruction) -> bool:
+        return step.shape.size == size and step.opcode in opcodes.BINARY | opcodes.TERNARY
+
+    if (way := _way(last, closes, users)) and len(way) <= _MOST_BEHIND:
+        return way[1:]
+    steps = [last]
+    for _ in range(_STEPS_PAST):
+        steps += [u for u in users[steps[-1]] if u.opcode != "tuple" and len(u.operands) <= _MOST_OPERANDS][:1]
+    return steps[1:]
+
+
+def _top_of_diamond(reduce: Instruction, path: Sequence[Instruction]) -> list[Instruction]:
+    """The steps from a shared value down to the reduction and to the path's end, or else the input's casts."""
+    ours = _behind(reduce.operands)
+    theirs = _behind([operand for operand in path[-1].operands if operand not in path and path[-1] is not reduce])
+    if shared := next((value for value in ours if value in theirs and not _is_constant(value)), None):
+        return [*ours[shared], *theirs[shared]]
+    steps = [reduce]
+    while steps[-1].operands[0].opcode in ("convert", "reshape") and len(steps) <= _STEPS_PAST:
+        steps.append(steps[-1].operands[0])
+    return steps
+
+
+def _behind(values: Sequence[Instruction]) -> dict[Instruction, list[Instruction]]:
+    """What `values` are computed from element by element, the nearest first, each with the steps in between."""
+    found: dict[Instruction, list[Instruction]] = {value: [] for value in values}
+    pending = deque(values)
+    while pending and len(found) < _MOST_BEHIND:
+        value = pending.popleft()
+        if value.opcode in opcodes.ELEMENTWISE or value.opcode in opcodes.VIEWS:
+            earlier = [operand for operand in value.operands if operand not in found]
+            found |= {operand: [*found[value], value] for operand in earlier}
+            pending += earlier
+    return found
+
+
+def _way(
+    start: Instruction, is_goal: Callable[[Instruction], bool], users: Mapping[Instruction, list[Instruction]]
+) -> list[Instruction] | None:
+    """The shortest chain of users from `start` to a goal, if one is near."""
     came_from: dict[Instruction, list[Instruction]] = {start: []}
     pending = deque([start])
     while pending and len(came_from) < _MOST_SEARCHED:
-        if (value := pending.popleft()).name == name:
+        if is_goal(value := pending.popleft()):
             return list(post_order([value], came_from.__getitem__))
         for user in users[value]:
             if user not in came_from:

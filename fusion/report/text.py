@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from fusion.match.remarks import RemarkCode
 from fusion.report import wording
 from fusion.report.entries import MissedEntry
 from fusion.report.folding import Group, fold_fusions, fold_missed, is_missed_diamond
@@ -20,18 +21,22 @@ def report_blocks(report: Report) -> Iterator[Block]:
     yield from map(line, wording.details(report))
     if report.fusions:
         yield line()
-        fused = fold_fusions(report.fusions)
+        fused = fold_fusions(report)
         yield table(*wording.fusion_table(fused), right=("count", "row", "saved*"))
         yield from (line(note, "dim") for note in wording.footnotes(fused))
-    groups = fold_missed(report.missed)
+    groups = fold_missed(report)
     diamonds = [group for group in groups if is_missed_diamond(group.first)]
-    for group in diamonds[:_MOST_DIAMONDS]:
-        yield from _missed_diamond(group)
-    yield from _more(diamonds[_MOST_DIAMONDS:])
+    # One remedy serves all that XLA has split, so one of them is enough.
+    repeats = {group.index for group in [g for g in diamonds if g.first.code == RemarkCode.ALREADY_SPLIT][1:]}
+    shown = [group.index for group in diamonds if group.index not in repeats][:_MOST_DIAMONDS]
+    for group in diamonds:
+        if group.index in shown:
+            yield from _missed_diamond(group)
+    yield from _more([group for group in diamonds if group.index not in shown])
     if others := groups[len(diamonds) :]:
         yield line()
         rows = [[str(g.count), g.first.code, _placed(g.first), g.first.reason] for g in others[:_MOST_OTHERS]]
-        yield table(["count", "left to XLA", "such as", "why"], rows, right=("count",))
+        yield table(["count", "left to XLA", "reduction", "why"], rows, right=("count",))
         yield from _more(others[_MOST_OTHERS:])
 
 
@@ -47,7 +52,7 @@ def _missed_diamond(group: Group[MissedEntry]) -> Iterator[Block]:
 
 
 def _placed(missed: MissedEntry) -> str:
-    return f"{missed.instruction} ({wording.source_text(missed.source)})" if missed.source else missed.instruction
+    return wording.reduction_text(missed) + (f" ({wording.source_text(missed.source)})" if missed.source else "")
 
 
 def _more(hidden: Sequence[Group[MissedEntry]]) -> Iterator[Block]:

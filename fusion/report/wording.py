@@ -2,11 +2,11 @@
 
 import os
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from fusion.match.remarks import RemarkCode
 from fusion.report.advice import EARLIER_DUMP
-from fusion.report.entries import FusionEntry, MissedEntry
+from fusion.report.entries import FusionEntry, MissedEntry, TanhEntry
 from fusion.report.folding import Group, bytes_saved, is_missed_diamond
 from fusion.report.report import Report
 
@@ -35,7 +35,7 @@ def details(report: Report) -> list[str]:
 
 
 def fusion_table(groups: Sequence[Group[FusionEntry]]) -> tuple[list[str], list[list[str]]]:
-    """A header and its rows, without the columns that no fusion has a value for."""
+    """A header and its rows."""
     fusions = [group.first for group in groups]
     columns = {
         "count": [str(group.count) for group in groups],
@@ -45,11 +45,17 @@ def fusion_table(groups: Sequence[Group[FusionEntry]]) -> tuple[list[str], list[
         "schedule": [fusion.schedule for fusion in fusions],
         "tanh": [", ".join(entry.path for entry in fusion.tanh) for fusion in fusions],
         "multiplies in": [", ".join(dict.fromkeys(fusion.compute_types)) for fusion in fusions],
+        "not attention": [fusion.not_attention or "" for fusion in fusions],
         "saved*": [size_text(bytes_saved(group)) for group in groups],
         "source": [source_text(fusion.source) for fusion in fusions],
     }
     if not all(columns["source"]):  # a name is the next best way to find it
         columns["reduction"] = [fusion.first_reduction for fusion in fusions]
+    return filled_columns(columns)
+
+
+def filled_columns(columns: Mapping[str, Sequence[str]]) -> tuple[list[str], list[list[str]]]:
+    """A header and its rows, without the columns that are empty."""
     filled = {name: cells for name, cells in columns.items() if any(cells)}
     return list(filled), [list(row) for row in zip(*filled.values(), strict=True)]
 
@@ -57,7 +63,12 @@ def fusion_table(groups: Sequence[Group[FusionEntry]]) -> tuple[list[str], list[
 def footnotes(groups: Sequence[Group[FusionEntry]]) -> list[str]:
     paths = dict.fromkeys(path for group in groups for path in group.first.tanh)
     notes = dict.fromkeys(note for group in groups for note in group.first.notes)
-    return [SAVING_NOTE, *(f"tanh in {path.dtype}: {path.path}, {path.error}." for path in paths), *notes]
+    advice = dict.fromkeys(f"For {g.first.not_attention}, try: {g.first.advice}." for g in groups if g.first.advice)
+    return [SAVING_NOTE, *map(tanh_text, paths), *notes, *advice]
+
+
+def tanh_text(tanh: TanhEntry) -> str:
+    return f"tanh in {tanh.dtype}: {tanh.path}, {tanh.error}."
 
 
 def blocker_text(missed: MissedEntry) -> str:

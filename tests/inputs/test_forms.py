@@ -59,6 +59,7 @@ SAVED = {
     "label": lambda text: f"I0101 12:00:00 service.cc:9] compiling {text}I0101 12:00:01 done".encode(),
     "python string": lambda text: f'hlo = """{text.strip()}"""\nprint(hlo)\n'.encode(),
     "trailer that quotes it": lambda text: f"{text}\nCheck failed at\n  x = f32[] negate(y)\n".encode(),
+    "no-break spaces": lambda text: text.replace(" = ", "\xa0=\xa0").encode(),
     "gzip": lambda text: gzip.compress(text.encode("utf-8-sig")),
 }
 

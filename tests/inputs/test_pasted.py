@@ -43,7 +43,7 @@ def shapes(parsed):
 
 
 AROUND = {
-    "a report": f"It fails (see below:\n```mlir\n{MODULE}\n```\nAny ideas? }}",
+    "a report": f"It fails (see below:\n```mlir\n{MODULE.replace(' = ', chr(0xA0) + '= ')}\n```\nAny ideas? }}",
     "a python string": f'text = """#loc = loc("a.py":1:1)\n{MODULE} loc(#loc)"""\nprint(text)',
     "no module and no main": f"Before:\n{RENAMED}\n\nThat is all.",
 }
@@ -81,6 +81,7 @@ UNREADABLE = {
         BROADCAST, '"stablehlo.broadcast_in_dim"(%total) {broadcast_dimensions = dense<0> : tensor<1xi64>}'
     ),
     "left out.*in full": MODULE.replace("dense<0.0>", "dense_resource<__elided__>"),
+    "no part of MLIR.*colour codes": MODULE.replace("return", "\x1b[32mreturn"),
     "#loc lines": f"{MODULE} loc(#loc7)",
     "@share, @other.*@main": f"{RENAMED}\nfunc.func @other() {{ return }}",
 }

@@ -1,18 +1,23 @@
 """The page in headless Chromium. `.ci/browser` installs what this needs."""
 
 import os
+import re
 import shutil
 
 import pytest
 
 import fusion
-from tests.hlo.samples import ALL_REDUCE, FIXTURES, HOSTILE_METADATA, diamond
+from tests.hlo.samples import ALL_REDUCE, FIXTURES, HOSTILE_METADATA, diamond, layers, module
 
 _QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 _BOXES_OVERLAP = """svg => {
   const boxes = [...svg.querySelectorAll("rect")].map(rect => rect.getBoundingClientRect());
   return boxes.some((a, i) => boxes.slice(0, i).some(
     b => a.left < b.right && b.left < a.right && a.top < b.bottom && b.top < a.bottom));
+}"""
+_IS_SEEN = """each => {
+  const {x, y, height} = each.getBoundingClientRect();
+  return [2, height - 2].every(down => each.contains(document.elementFromPoint(x + 4, y + down)));
 }"""
 
 
@@ -85,10 +90,109 @@ def test_pointing_at_a_box_lights_its_instruction_and_source_line(visit, block):
     assert "programs.py:" in page.locator(".source .lit").inner_text()
 
 
+def test_every_box_lights_a_source_line_and_its_instruction_in_view(visit, block):
+    page = visit(block.to_html())
+    for row in page.locator("tbody tr").all()[:2]:
+        row.click()
+        for box in page.locator("section:visible .node:is(.operand, .result, .reduction)").all():
+            box.hover()
+            assert page.locator(".hlo .lit").evaluate(_IS_SEEN) and page.locator(".source .lit").count() == 1
+
+
+@pytest.mark.parametrize("how", ["click", "key"])
+def test_a_click_or_a_key_holds_a_box_and_its_edges_lit(visit, block, how):
+    page = visit(block.to_html())
+    box = page.locator("section:visible .node.reduction").first
+    box.click() if how == "click" else box.press("Enter")
+    page.locator("section:visible .node.operand").first.hover()
+    name = box.get_attribute("data-name")
+    assert page.locator(".hlo .lit").get_attribute("data-name") == name
+    edges = page.locator("path.lit").evaluate_all("all => all.map(({dataset}) => [dataset.from, dataset.to])")
+    assert sorted(edge.index(name) for edge in edges) == [0, 1]
+    page.keyboard.press("Escape")
+    assert page.locator(".lit").count() == 0
+
+
+def test_panes_take_the_focus_and_scroll_by_key(visit, block):
+    page = visit(block.to_html())
+    page.locator("section:visible .node").last.focus()
+    for pane in ("Source", "HLO", "Triton kernel"):
+        page.keyboard.press("Tab")
+        assert page.evaluate("document.activeElement.ariaLabel") == pane
+    page.keyboard.press("End")
+    moved = "pane => new Promise(done => { pane.onscroll = () => done(true); setTimeout(done, 5000, false); })"
+    assert page.locator(":focus").evaluate(f"pane => pane.scrollTop > 0 || ({moved})(pane)")
+
+
+def test_the_sticky_header_never_hides_the_focus(visit):
+    page = visit(fusion.explain(fusion.parse(layers(*range(8, 26)))).to_html())
+    page.locator("tbody a").last.focus()
+    for _ in range(17):
+        page.keyboard.press("Shift+Tab")
+        assert page.locator("a:focus").evaluate(_IS_SEEN)
+
+
+def test_graph_text_keeps_its_size_and_no_pane_is_empty(visit):
+    text = re.sub(r", metadata=\{.*\}", "", (FIXTURES / "transformer_block.hlo").read_text(encoding="utf-8"))
+    section = visit(fusion.explain(fusion.parse(text)).to_html()).locator("section:visible")
+    size = "text => parseFloat(getComputedStyle(text).fontSize) * text.getScreenCTM().a"
+    assert section.locator("svg").bounding_box()["width"] > 1280 and section.locator("text").first.evaluate(size) >= 12
+    assert section.locator(".pane h3").all_inner_texts() == ["HLO", "Triton kernel"]
+    assert "no source lines" in section.inner_text()
+
+
+def test_why_a_softmax_is_not_attention_is_in_its_section_and_the_filter_finds_it(visit):
+    text = (FIXTURES / "causal_attention.hlo").read_text(encoding="utf-8")
+    report = fusion.explain(fusion.parse(text.replace(", lhs_contracting", ", sharding={replicated}, lhs_contracting")))
+    page = visit(report.to_html())
+    page.fill("#filter", "not fused as attention")
+    assert "annotated" in page.locator("tbody tr:visible").inner_text()
+    facts = page.locator("section:visible dl").inner_text()
+    assert "has a sharding" in facts and "not on a dot" in facts
+
+
+def test_the_key_explains_colours_and_terms_and_that_no_diamond_is_no_fault(visit):
+    lines = "x = f32[4,8] parameter(0)", "z = f32[] constant(0)", "s = reduce(x, z), dimensions={1}, to_apply=sum"
+    page = visit(fusion.explain(fusion.parse(module(*lines))).to_html())
+    assert "not a fault" in page.locator("section:visible").inner_text()
+    for role in ("operand", "reduction.result"):
+        swatch = page.locator(f"#key .{role}").evaluate("each => getComputedStyle(each).borderColor")
+        assert swatch == page.locator(f".node.{role} rect").evaluate("each => getComputedStyle(each).stroke")
+    page.click("#key summary")
+    assert {"diamond", "no diamond", "resident", "streamed"} <= set(page.locator("#key dt:visible").all_inner_texts())
+
+
+def test_the_address_keeps_the_open_row(visit, block):
+    page = visit(block.to_html())
+    rows = page.locator("tbody tr").all()
+    first, second, third = (row.get_attribute("data-section") for row in rows)
+    rows[1].click()
+    rows[2].click()
+    for move, opened in (
+        (page.reload, third),
+        (page.go_back, second),
+        (page.go_back, first),
+        (page.go_forward, second),
+    ):
+        move()
+        page.locator(f"#{opened}").wait_for(state="visible", timeout=5000)
+        assert page.locator("section:visible").count() == 1
+
+
 def test_the_filter(visit, block):
     page = visit(block.to_html())
-    page.fill("#filter", "ATTENTION")
-    assert page.locator("tbody tr:visible a").all_inner_texts() == ["attention"]
+    wanted = {
+        "ATTENTION ": ["attention"],
+        "triton_layer_norm.1": ["layer-norm"],
+        "layer_norm_kernel": ["layer-norm"] * 2,
+        "nothing like it": [],
+        "resident 768": ["layer-norm"] * 2,
+    }
+    for words, patterns in wanted.items():
+        page.fill("#filter", words)
+        assert page.locator("tbody tr:visible a").all_inner_texts() == patterns
+        assert page.locator("section:visible").count() == page.locator("tr.open:visible").count() == bool(patterns)
+        assert page.locator("#no-match").is_visible() == (not patterns)
 
 
 def test_the_blocker_stands_out_and_hostile_text_stays_text(visit):
