@@ -34,6 +34,4 @@ def print_listing(text: str) -> None:
         print("\n".join(map(printable, text.split("\n"))), end="")
     else:
         sys.stdout.flush()
-        unwritten = memoryview(text.encode())
-        while unwritten:  # under `python -u`, a write may take only a part
-            unwritten = unwritten[sys.stdout.buffer.write(unwritten) :]
+        sys.stdout.buffer.write(text.encode())

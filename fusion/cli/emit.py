@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from fusion.cli.common import add_file, chosen_device, chosen_scope
-from fusion.cli.files import write_file
+from fusion.cli.files import check_outputs, write_file
 from fusion.cli.progress import with_progress
 from fusion.emit.emitter import emit_kernel
 from fusion.emit.kernel import Kernel
@@ -37,6 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
         comment = "#" if arguments.stage == "python" else "//"
         print("\n".join(f"{comment} {name}\n{text}" for name, text in files.items()), end="")
         return 0
+    check_outputs((arguments.output / name for name in files), arguments.file)
     try:
         arguments.output.mkdir(parents=True, exist_ok=True)
     except OSError as error:

@@ -1,13 +1,11 @@
 """explain: say what fuses, what does not, and why"""
 
 import argparse
-import os
 import sys
 from pathlib import Path
 
 from fusion.cli.common import CHECK_FAILED, add_file, chosen_device, chosen_scope
-from fusion.cli.files import write_file
-from fusion.hlo.errors import FusionError
+from fusion.cli.files import check_outputs, write_file
 from fusion.inputs.load import load
 from fusion.report.report import explain
 from fusion.report.terminal import show
@@ -32,8 +30,8 @@ def count(text: str) -> int:
 
 def run(arguments: argparse.Namespace) -> int:
     device, page = chosen_device(arguments), arguments.html
-    if page and os.path.realpath(page) == os.path.realpath(arguments.file):
-        raise FusionError(f"--html {page} would replace the input")
+    if page:
+        check_outputs([page], arguments.file)
     report = explain(load(arguments.file), device, **chosen_scope(arguments)._asdict())
     if page:
         write_file(page, report.to_html())

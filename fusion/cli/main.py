@@ -2,9 +2,7 @@
 
 import argparse
 import gc
-import io
 import logging
-import os
 import signal
 import sys
 
@@ -14,6 +12,8 @@ from absl.flags import argparse_flags
 
 from fusion.cli import bench, emit, explain, rewrite, support, verify
 from fusion.cli.common import BAD_INPUT
+from fusion.cli.files import check_standard_output
+from fusion.cli.streams import guard_standard_streams
 from fusion.hlo.errors import FusionError, HloError
 from fusion.hlo.excerpt import printable
 
@@ -23,8 +23,7 @@ _COMMANDS = {"explain": explain, "rewrite": rewrite, "emit": emit, "verify": ver
 def run() -> None:
     # A large module is millions of long-lived objects, which the collector would otherwise walk again and again.
     gc.set_threshold(200_000)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a source file's name may not fit the locale
+    guard_standard_streams()
     notices = logging.StreamHandler()
     notices.setFormatter(logging.Formatter("fusion: %(message)s"))
     logging.getLogger("fusion").addHandler(notices)
@@ -32,6 +31,8 @@ def run() -> None:
     absl_logging.set_verbosity(absl_logging.WARNING)  # at absl's default, JAX lists every back end that it lacks
     try:
         app.run(main, flags_parser=parse_arguments)
+    except FusionError as error:  # from printing the help
+        sys.exit(_refuse(str(error)))
     finally:
         if "triton" not in sys.modules:  # its bindings would report their uncollected objects as leaks
             gc.freeze()  # spares the collections at exit
@@ -56,17 +57,24 @@ def parse_arguments(argv: list[str]) -> argparse.Namespace:
 
 def main(arguments: argparse.Namespace) -> int:
     try:
+        if "file" in arguments:
+            check_standard_output(arguments.file)
         status: int = arguments.run(arguments)
         sys.stdout.flush()
     except HloError as error:
         print(f"{error}\n{error.excerpt}".rstrip(), file=sys.stderr)
         return BAD_INPUT
     except FusionError as error:
-        print(printable(f"fusion: {error}"), file=sys.stderr)
-        return BAD_INPUT
+        return _refuse(str(error))
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:  # as in `fusion emit model.hlo | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
+    except OSError as error:  # such as a full disk under Triton's temporary files
+        return _refuse(str(error))
     return status
+
+
+def _refuse(cause: str) -> int:
+    print(printable(f"fusion: {cause}"), file=sys.stderr)
+    return BAD_INPUT

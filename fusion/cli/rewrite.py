@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from fusion.cli.common import add_file, chosen_device, chosen_scope, print_listing
-from fusion.cli.files import write_file
+from fusion.cli.files import check_outputs, write_file
 from fusion.inputs.load import load
 from fusion.plan.pipeline import PASSES, run_passes
 
@@ -16,6 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.output:
+        check_outputs([arguments.output], arguments.file)
     passes = arguments.passes.replace(",", " ").split()
     text = str(run_passes(load(arguments.file), chosen_device(arguments), passes, chosen_scope(arguments)))
     if arguments.output:

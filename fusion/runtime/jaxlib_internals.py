@@ -1,10 +1,14 @@
 """Every use of a private jaxlib name. JAX is imported only to run something: reading a file is quicker without."""
 
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from jaxlib import _hlo, _jax, xla_client
+
+from fusion.hlo.errors import FusionError
 
 if TYPE_CHECKING:  # ml_dtypes can take a second to import
     from fusion.runtime.arrays import Array
@@ -41,8 +45,21 @@ def stablehlo_to_text(stablehlo: bytes) -> str:
 
 
 def _text_to_stablehlo(text: str) -> str:
-    stablehlo: str = _jax.mlir.xla_computation_to_mlir_module(_hlo.XlaComputation(text_to_proto(text)))
+    with _refusals_as_errors():
+        stablehlo: str = _jax.mlir.xla_computation_to_mlir_module(_hlo.XlaComputation(text_to_proto(text)))
     return stablehlo
+
+
+@contextmanager
+def _refusals_as_errors() -> Iterator[None]:
+    """Our parser accepts some HLO that XLA does not, such as an instruction named `__debug__`."""
+    try:
+        yield
+    except _jax.JaxRuntimeError as error:
+        # Its lines and columns are those of the text that we handed it, which the user has never seen.
+        found = re.search(r"error: (.*)", str(error))
+        cause = found[1] if found else str(error).partition("\n")[0]
+        raise FusionError(f"XLA refuses these instructions, so there is nothing to compare with: {cause}") from None
 
 
 def lowering_to_hlo(text: str) -> Callable[..., Any]:
@@ -74,7 +91,8 @@ def compile_hlo_for_cpu(text: str) -> Callable[[Sequence["Array"]], list["Array"
         ("xla_cpu_experimental_ynn_fusion_type", ""),  # that library crashes on some unsimplified programs
     ]
     options.device_assignment = xla_client.DeviceAssignment.create(np.array([[device.id]]))
-    executable = device.client.compile_and_load(stablehlo, xla_client.DeviceList((device,)), options)
+    with _refusals_as_errors():
+        executable = device.client.compile_and_load(stablehlo, xla_client.DeviceList((device,)), options)
 
     def run(arguments: Sequence["Array"]) -> list["Array"]:
         with jax.enable_x64(True):

@@ -27,7 +27,7 @@ def test_rewrite_through_a_link_keeps_the_link_and_the_permissions(cli, saved, t
     path, link = saved(diamond()), tmp_path / "link"
     path.chmod(0o640)
     link.symlink_to(path)
-    assert cli("rewrite", path, "-o", link) == (0, "", "")
+    assert cli("rewrite", SOFTMAX, "-o", link) == (0, "", "")
     assert link.is_symlink() and "kCustom" in path.read_text() and path.stat().st_mode & 0o777 == 0o640
 
 
