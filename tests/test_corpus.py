@@ -10,13 +10,14 @@ from fusion.plan.pipeline import plan_module
 from fusion.runtime.interpret import interpret
 from fusion.runtime.verify import verify_plan
 from tests.modules import assert_same_values
+from tests.report.test_accounting import assert_accounted_once
 
 pytestmark = pytest.mark.corpus
 
 
 def pytest_generate_tests(metafunc):
     corpus = metafunc.config.getoption("--corpus")
-    globs = {"tiny": ["*_tiny.hlo"], "full": ["*_full.hlo", "big_train_step.hlo.gz"]}
+    globs = {"tiny": ["*_tiny.hlo"], "full": ["*_full.hlo", "big_train_step.hlo.gz"], "model": ["*.hlo*"]}
     for name in globs.keys() & metafunc.fixturenames:
         files = sorted(file for glob in globs[name] for file in (corpus / "models").glob(glob)) if corpus else [None]
         assert files
@@ -45,6 +46,10 @@ def test_a_tiny_model_verifies_and_keeps_its_values(tiny):
     module = fusion.load(tiny)
     assert mismatches(plan_module(module, fusion.get_device())) == []
     assert_same_values(module, fusion.rewrite(module, fusion.get_device()))
+
+
+def test_each_reduction_of_a_model_is_accounted_for_once(model):
+    assert_accounted_once(fusion.load(model))
 
 
 def test_every_reduction_of_gpt2_fuses(request):

@@ -1,6 +1,7 @@
 """The marks that XLA's own optimisation leaves on a module."""
 
 import re
+from collections.abc import Iterator
 
 from fusion.hlo import reducers
 from fusion.hlo.inference import ShapeError, agree, callee
@@ -41,13 +42,23 @@ def is_openable_fusion(instruction: Instruction) -> bool:
 
 def earlier_stage(reduce: Instruction) -> Instruction | None:
     """The `reduce` or `reduce-window` whose partial results `reduce` finishes, with the same operation."""
-    value = reduce.operands[0]
-    for _ in range(_MOST_BETWEEN_STAGES):
-        if value.opcode in _BETWEEN_STAGES and value.operands:
-            value = value.operands[0]
-    is_partial = value.opcode == "reduce" or (value.opcode == "reduce-window" and _only_shrinks(value, reduce))
-    combiner = reducers.combiner(reduce)
-    return value if is_partial and combiner and reducers.combiner(value) == combiner else None
+    return next(earlier_stages(reduce), None)
+
+
+def earlier_stages(reduce: Instruction) -> Iterator[Instruction]:
+    """That stage, and then those before it."""
+    combiner, value = reducers.combiner(reduce), reduce
+    while combiner and value.operands:
+        value = value.operands[0]
+        for _ in range(_MOST_BETWEEN_STAGES):
+            if value.opcode in _BETWEEN_STAGES and value.operands:
+                value = value.operands[0]
+        is_window = value.opcode == "reduce-window" and _only_shrinks(value, reduce)
+        if not (value.opcode == "reduce" or is_window) or reducers.combiner(value) != combiner:
+            return
+        yield value
+        if not is_window:  # a `reduce` answers for the stages before it
+            return
 
 
 def _only_shrinks(window: Instruction, reduce: Instruction) -> bool:

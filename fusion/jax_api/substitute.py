@@ -16,6 +16,7 @@ from fusion.jax_api.region_call import RegionCall, region_p, route_for
 from fusion.jax_api.storage_order import with_storage_orders
 from fusion.jax_api.translate import Translation
 from fusion.match.remarks import Missed, Obstacle, RemarkCode
+from fusion.passes.removals import removed_by_simplify
 from fusion.passes.simplify import simplify_computation
 from fusion.plan.plan import Fusion, FusionPlan
 from fusion.runtime import jax_internals
@@ -65,6 +66,7 @@ class Substitution:
     def _with_kernels(self, jaxpr: jex.Jaxpr, equations: list[jex.JaxprEqn]) -> list[jex.JaxprEqn]:
         translation = Translation(jaxpr, partitioned=(self._devices or 1) > 1)
         computation, survivors = simplify_computation(translation.computation)
+        self.plan.removed += removed_by_simplify(computation, survivors)
         atoms: defaultdict[str, list[Atom]] = defaultdict(list)  # all that have an instruction's value
         for atom, instruction in translation.atoms:
             atoms[survivors[instruction].name].append(atom)

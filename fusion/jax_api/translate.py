@@ -15,6 +15,7 @@ from fusion.hlo.literals import format_scalar
 from fusion.hlo.shape import Shape
 from fusion.jax_api.flatten import Atom
 from fusion.jax_api.products import convolution_attributes, dot_attributes
+from fusion.jax_api.reductions import ARG_REDUCTIONS, arg_reduction, describe_opaque
 from fusion.passes.picks import CLAMPS_INDICES, FILLS_WITH_NAN
 from fusion.runtime import jax_internals
 from fusion.runtime.arrays import numpy_dtype
@@ -124,7 +125,9 @@ class Translation:
         return instruction
 
     def _plain(self, equation: jex.JaxprEqn, operands: list[Instruction]) -> Instruction | None:
-        if len(equation.outvars) != 1 or equation.effects or jax_internals.is_placed(equation):
+        if len(equation.outvars) != 1 or equation.effects:
+            return None
+        if jax_internals.is_placed(equation) and equation.primitive.name not in REDUCTIONS:
             return None
         shape = _shape(equation.outvars[0].aval)
         if not all(value.is_array for value in (shape, *(operand.shape for operand in operands))):
@@ -192,7 +195,11 @@ class Translation:
             )
             reduce = add("reduce", *operands, start, dimensions=integer_list(params["axes"]))
             reduce.called = {"to_apply": (reducers.make_reducer(REDUCTIONS[name], shape.dtype),)}
+            if jax_internals.is_placed(equation):  # as by `compute_on` or `set_xla_metadata`
+                reduce.attributes = {**reduce.attributes, "frontend_attributes": '{placed="true"}'}
             return reduce
+        if name in ARG_REDUCTIONS:
+            return arg_reduction(self._builder, equation, operands[0], shape)
         if name == "slice":
             steps = params["strides"] or [1] * shape.rank
             bounds = zip(params["start_indices"], params["limit_indices"], steps, strict=True)
@@ -214,7 +221,10 @@ class Translation:
         shape = shapes[0] if len(shapes) == 1 else Shape.tuple_of(shapes)
         # The number keeps two opaque instructions from ever being taken for duplicates.
         number = str(len(self._builder.instructions))
-        return self._builder.add(_OPAQUE_OPCODES.get(name, "custom-call"), shape, *operands, name=name, equation=number)
+        opcode = _OPAQUE_OPCODES.get(name, "custom-call")
+        instruction = self._builder.add(opcode, shape, *operands, name=name, equation=number)
+        describe_opaque(instruction, equation)
+        return instruction
 
 
 def _shape(aval: Any) -> Shape:

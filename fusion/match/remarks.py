@@ -22,6 +22,9 @@ class RemarkCode(StrEnum):
     ALREADY_FUSED = "already-fused"
     ALREADY_SPLIT = "already-split"
     USED_ELSEWHERE = "used-elsewhere"
+    SEGMENTED = "segmented"
+    WINDOWED = "windowed"
+    CUMULATIVE = "cumulative"
     LARGE_HEAD = "large-head"
 
 
@@ -34,7 +37,7 @@ class Obstacle:
 
 @dataclass(frozen=True, slots=True)
 class Missed:
-    instruction: Instruction  # a reduce, or a convolution that was asked for
+    instruction: Instruction  # one that reduces, or a convolution that was asked for
     obstacle: Obstacle
 
 

@@ -10,22 +10,28 @@ from dataclasses import replace
 from fusion.hlo import opcodes, reducers
 from fusion.hlo.builder import Builder
 from fusion.hlo.ir import Computation, Instruction, Module
+from fusion.passes.removals import Removed, Rewrite
 
 
-def expand_batch_norms(module: Module) -> Module:
+def expand_batch_norms(module: Module, removed: list[Removed] | None = None) -> Module:
+    """Each that goes is added to `removed`."""
     if not any(i.opcode in opcodes.BATCH_NORMS for c in module.computations for i in c.instructions):
         return module
-    return module.map_computations(_expand_computation)
+    record = [] if removed is None else removed
+    return module.map_computations(lambda computation: _expand_computation(computation, record))
 
 
-def _expand_computation(computation: Computation) -> Computation:
+def _expand_computation(computation: Computation, removed: list[Removed]) -> Computation:
     builder = Builder(instruction.name for instruction in computation.instructions)
     ordering_others = {earlier for i in computation.instructions for earlier in i.control_predecessors}
     new: dict[Instruction, Instruction] = {}
     for instruction in computation.instructions:
         copy = instruction.rewired(new)
         if copy.opcode in opcodes.BATCH_NORMS and _can_expand(copy) and instruction not in ordering_others:
+            first = len(builder.instructions)
             new[instruction] = _expand(copy, builder)
+            sums = tuple(added.name for added in builder.instructions[first:] if added.opcode == "reduce")
+            removed.append(Removed(instruction, Rewrite.BATCH_NORM, sums))
         else:
             new[instruction] = builder.keep(copy)
     return replace(computation, instructions=builder.instructions, root=new[computation.root])
@@ -43,7 +49,6 @@ def _expand(norm: Instruction, builder: Builder) -> Instruction:
     # A convert even to the same type, because the result has to keep its layout. `simplify` drops the idle ones.
     stored = [builder.add("convert", shape, value) for value, shape in zip(results, shapes, strict=True)]
     whole = builder.tuple_of(stored) if norm.shape.elements else stored[0]
-    whole.name = norm.name
     metadata = {key: value for key, value in norm.attributes.items() if key == "metadata"}
     for added in builder.instructions[first:]:
         added.source, added.location, added.attributes = norm.source, norm.location, {**added.attributes, **metadata}

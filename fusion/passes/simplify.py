@@ -8,10 +8,19 @@ from dataclasses import replace
 
 from fusion.hlo import literals, opcodes, reducers
 from fusion.hlo.ir import Computation, Instruction, Module
+from fusion.passes.removals import Removed, removed_by_simplify
 
 
-def simplify(module: Module) -> Module:
-    return module.map_computations(lambda computation: simplify_computation(computation)[0])
+def simplify(module: Module, removed: list[Removed] | None = None) -> Module:
+    """`removed` collects the reductions that go."""
+
+    def simplified(computation: Computation) -> Computation:
+        simpler, survivors = simplify_computation(computation)
+        if removed is not None:
+            removed.extend(removed_by_simplify(simpler, survivors))
+        return simpler
+
+    return module.map_computations(simplified)
 
 
 def simplify_computation(computation: Computation) -> tuple[Computation, dict[Instruction, Instruction]]:

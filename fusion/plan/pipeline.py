@@ -9,6 +9,7 @@ from fusion.match.matcher import DEFAULT_SCOPE, Scope
 from fusion.passes.batch_norm import expand_batch_norms
 from fusion.passes.float_normalization import float_normalization
 from fusion.passes.inline import inline
+from fusion.passes.removals import Removed
 from fusion.passes.simplify import simplify
 from fusion.plan.fuse import fuse
 from fusion.plan.kernel_types import stays_narrow
@@ -48,11 +49,13 @@ def plan_module(
 ) -> FusionPlan:
     """The fusions that `rewrite` makes, without making them."""
     plan = FusionPlan(device, forced_kind=forced_kind, scope=scope, optimized=is_optimized(module))
-    plan.add_module(_prepared(module, PASSES, open_fusions=True))
+    plan.add_module(_prepared(module, PASSES, open_fusions=True, removed=plan.removed))
     return plan
 
 
-def _prepared(module: Module, passes: Sequence[str], open_fusions: bool) -> Module:
+def _prepared(
+    module: Module, passes: Sequence[str], open_fusions: bool, removed: list[Removed] | None = None
+) -> Module:
     if "inline" in passes:
         module = inline(module, open_fusions)
-    return simplify(expand_batch_norms(module)) if "simplify" in passes else module
+    return simplify(expand_batch_norms(module, removed), removed) if "simplify" in passes else module

@@ -10,6 +10,7 @@ from fusion.match.candidate import Candidate
 from fusion.match.matcher import DEFAULT_SCOPE, Scope, find_regions
 from fusion.match.patterns import pattern_name
 from fusion.match.remarks import Missed, Obstacle, RemarkCode
+from fusion.passes.removals import Removed
 from fusion.plan.kernel_types import matcher_predicate, normalize_region
 from fusion.region.region import Region
 from fusion.schedule.choose import choose_schedule
@@ -34,6 +35,7 @@ class FusionPlan:
     scope: Scope = DEFAULT_SCOPE
     fusions: list[Fusion] = field(default_factory=list)
     missed: list[Missed] = field(default_factory=list)
+    removed: list[Removed] = field(default_factory=list)  # by rewrites, before the matcher ran
     module_name: str = ""
     optimized: bool = False  # by XLA, before the module reached us
     computations: list[Computation] = field(default_factory=list)  # where the fusions and misses lie

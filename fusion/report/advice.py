@@ -21,6 +21,8 @@ _BY_CODE = {
     ),
     RemarkCode.ANNOTATED: "put the annotation on the normalisation's input or result, not on a step inside it",
     RemarkCode.ALREADY_SPLIT: EARLIER_DUMP,
+    RemarkCode.SEGMENTED: "pad the segments to one length, as the rows of an array, and mask the padding",
+    RemarkCode.WINDOWED: "if the windows do not overlap, reshape so that each is an axis, and reduce over that",
 }
 _BY_OPCODE = {
     "opt-barrier": "move the optimization_barrier or the jax.checkpoint boundary out of the normalisation",

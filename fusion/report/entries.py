@@ -21,7 +21,7 @@ class FusionEntry:
     bytes_after: int  # estimated
     source: str | None
     shape: list[int]  # of what the first reduction reads, or of a convolution's result
-    dtype: str  # of the largest operand; with products, of the last one's
+    dtype: str  # of its rows; with products, of what the last one reads
     rows: int
     row_length: int
     tanh: list[TanhEntry]
@@ -45,4 +45,13 @@ class MissedEntry:
     shape: list[int]  # of what it reads
     dtype: str
     axes: list[int]
-    opcode: str  # reduce or convolution
+    opcode: str
+
+
+@dataclass(frozen=True, slots=True)
+class RemovedEntry:
+    instruction: str
+    opcode: str
+    source: str | None
+    rewrite: str
+    replaced_by: list[str]  # the reductions that do its work now

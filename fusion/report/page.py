@@ -8,7 +8,7 @@ from importlib import resources
 from string import Template
 
 from fusion.report import glossary, wording
-from fusion.report.entries import FusionEntry, MissedEntry
+from fusion.report.entries import FusionEntry, MissedEntry, RemovedEntry
 from fusion.report.folding import Group, fold_fusions, fold_missed, is_missed_diamond
 from fusion.report.markup import element, escaped, prose
 from fusion.report.report import Report
@@ -26,6 +26,7 @@ def as_page(report: Report) -> str:
         terms="".join(element("dt", term) + element("dd", meaning) for term, meaning in glossary.TERMS.items()),
         tables=_fusion_table(fusions, of_fusions) + _missed_table(missed, of_missed),
         sections="\n".join(section.markup for section in of_fusions + of_missed),
+        removed=_removed(report.removed),
         style=_asset("page.css"),
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
@@ -64,6 +65,15 @@ def _missed_table(groups: Sequence[Group[MissedEntry]], sections: Sequence[Secti
     )
     classes = ["blocked" if is_missed_diamond(group.first) else "" for group in groups]
     return _table("Not fused", glossary.NO_DIAMOND, header, rows, zip(sections, classes, strict=True))
+
+
+def _removed(entries: Sequence[RemovedEntry]) -> str:
+    by_rewrite: dict[str, list[str]] = {}
+    for entry in entries:
+        now = f" (now {', '.join(entry.replaced_by)})" if entry.replaced_by else ""
+        by_rewrite.setdefault(wording.REWRITES[entry.rewrite], []).append(entry.instruction + now)
+    listed = "".join(element("dt", why) + element("dd", ", ".join(names)) for why, names in by_rewrite.items())
+    return f'<details id="removed"><summary>Removed first</summary><dl>{listed}</dl></details>' if entries else ""
 
 
 def _table(

@@ -1,17 +1,20 @@
 """The report: plain records, and their JSON."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from fusion.hlo.ir import Module
+from fusion.hlo.reducing import reduced_array, reduced_axes
 from fusion.match.matcher import Scope
 from fusion.match.remarks import Missed
 from fusion.plan.pipeline import plan_module
 from fusion.plan.plan import Fusion, FusionPlan
+from fusion.report.accounting import all_missed
 from fusion.report.advice import advice_for, attention_advice
-from fusion.report.entries import FusionEntry, MissedEntry, TanhEntry
+from fusion.report.entries import FusionEntry, MissedEntry, RemovedEntry, TanhEntry
 from fusion.report.notes import notes_on
+from fusion.report.row_type import row_type
 from fusion.schedule.traffic import fused_bytes, unfused_bytes
 from fusion.target.devices import Device, as_device
 from fusion.target.products import compute_type
@@ -30,6 +33,7 @@ class Report:
     module: str
     optimized: bool  # whether XLA had already optimised the module
     _plan: FusionPlan = field(repr=False, compare=False)  # the page draws its graphs from it
+    removed: list[RemovedEntry] = field(default_factory=list)
     _folder: str | None = field(default=None, repr=False, compare=False)  # of the input, where source may lie
 
     def to_dict(self) -> dict[str, Any]:
@@ -40,6 +44,7 @@ class Report:
             "optimized": self.optimized,
             "fusions": [asdict(fusion) for fusion in self.fusions],
             "missed": [asdict(missed) for missed in self.missed],
+            "removed": [asdict(removed) for removed in self.removed],
         }
 
     def to_json(self) -> str:
@@ -70,9 +75,14 @@ def explain(
 
 
 def report_of(plan: FusionPlan, folder: str | None = None) -> Report:
+    plan = replace(plan, missed=all_missed(plan))
+    removed = [
+        RemovedEntry(instruction.name, instruction.opcode, instruction.source, rewrite.value, list(replaced_by))
+        for instruction, rewrite, replaced_by in plan.removed
+    ]
     fusions = [_fusion_entry(fusion, plan.device) for fusion in plan.fusions]
     missed = [_missed_entry(missed, plan.device) for missed in plan.missed]
-    return Report(plan.device.name, fusions, missed, plan.module_name, plan.optimized, plan, folder)
+    return Report(plan.device.name, fusions, missed, plan.module_name, plan.optimized, plan, removed, folder)
 
 
 def tanh_entries(fusion: Fusion, device: Device) -> list[TanhEntry]:
@@ -88,10 +98,6 @@ def _fusion_entry(fusion: Fusion, device: Device) -> FusionEntry:
     match, body = fusion.match, fusion.region.body
     reduced = (instruction.operands[0] for instruction in body.instructions if instruction.opcode == "reduce")
     seed = (match.reductions or [i for i in match.covered if i.opcode == "convolution"])[0]
-    arrays = (
-        fusion.region.contractions[-1].operands if fusion.region.contractions else (*body.parameters, *body.results)
-    )
-    largest = max(arrays, key=lambda value: (value.shape.size, value.shape.dtype != "pred"))
     return FusionEntry(
         name=fusion.name,
         pattern=fusion.pattern,
@@ -102,7 +108,7 @@ def _fusion_entry(fusion: Fusion, device: Device) -> FusionEntry:
         bytes_after=fused_bytes(fusion.region, fusion.schedule),
         source=next((i.source for i in (seed, *match.reductions, *match.covered) if i.source), None),
         shape=list(next(reduced, seed).shape.dims),
-        dtype=largest.shape.dtype,
+        dtype=row_type(match.region),
         rows=fusion.region.space.rows,
         row_length=fusion.region.space.columns,
         tanh=tanh_entries(fusion, device),
@@ -125,8 +131,8 @@ def _missed_entry(missed: Missed, device: Device) -> MissedEntry:
         blocker_opcode=blocker.opcode if blocker else None,
         blocker_source=blocker.source if blocker else None,
         advice=advice_for(missed, device),
-        shape=list(instruction.operands[0].shape.dims),
-        dtype=instruction.operands[0].shape.dtype,
-        axes=list(instruction.dimensions),
+        shape=list(reduced_array(instruction).shape.dims),
+        dtype=reduced_array(instruction).shape.dtype,
+        axes=list(reduced_axes(instruction)),
         opcode=instruction.opcode,
     )

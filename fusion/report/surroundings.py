@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from fusion.hlo import opcodes
 from fusion.hlo.ir import Computation, Instruction, past_views, post_order
+from fusion.hlo.reducing import reduced_array
 from fusion.match.remarks import Missed
 
 _MOST_SEARCHED = 2000
@@ -67,7 +68,7 @@ def _onward(
     reduce: Instruction, last: Instruction, users: Mapping[Instruction, list[Instruction]]
 ) -> list[Instruction]:
     """To the step that closes the diamond, if one is near; otherwise a few steps on."""
-    size = max(operand.shape.size for operand in reduce.operands)
+    size = reduced_array(reduce).shape.size
 
     def closes(step: Instruction) -> bool:
         return step.shape.size == size and step.opcode in opcodes.BINARY | opcodes.TERNARY
@@ -82,8 +83,8 @@ def _onward(
 
 def _top_of_diamond(reduce: Instruction, path: Sequence[Instruction]) -> list[Instruction]:
     """The steps from a shared value down to the reduction and to the path's end, or else the input's casts."""
-    ours = _behind(reduce.operands)
-    theirs = _behind([operand for operand in path[-1].operands if operand not in path and path[-1] is not reduce])
+    ours = computed_from([reduced_array(reduce)])
+    theirs = computed_from([operand for operand in path[-1].operands if operand not in path and path[-1] is not reduce])
     if shared := next((value for value in ours if value in theirs and not _is_constant(value)), None):
         return [*ours[shared], *theirs[shared]]
     steps = [reduce]
@@ -92,7 +93,7 @@ def _top_of_diamond(reduce: Instruction, path: Sequence[Instruction]) -> list[In
     return steps
 
 
-def _behind(values: Sequence[Instruction]) -> dict[Instruction, list[Instruction]]:
+def computed_from(values: Sequence[Instruction]) -> dict[Instruction, list[Instruction]]:
     """What `values` are computed from element by element, the nearest first, each with the steps in between."""
     found: dict[Instruction, list[Instruction]] = {value: [] for value in values}
     pending = deque(values)

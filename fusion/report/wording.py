@@ -5,18 +5,25 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from fusion.match.remarks import RemarkCode
+from fusion.passes.removals import Rewrite
 from fusion.report.advice import EARLIER_DUMP
 from fusion.report.entries import FusionEntry, MissedEntry, TanhEntry
 from fusion.report.folding import Group, bytes_saved, is_missed_diamond
 from fusion.report.report import Report
 
 SAVING_NOTE = "* Estimated, against one kernel per instruction. XLA fuses too: `fusion bench` compares with it."
+REWRITES: dict[str, str] = {
+    Rewrite.DUPLICATE: "computed twice",
+    Rewrite.UNIT_AXES: "over axes of size 1",
+    Rewrite.DEAD_CODE: "never used",
+    Rewrite.BATCH_NORM: "by expanding batch norms",
+}
 
 
 def summary(report: Report) -> str:
     fused = sum(fusion.reductions for fusion in report.fusions)
     left = Counter(missed.opcode for missed in report.missed)
-    shares = f"{fused} of {counted(fused + left['reduce'], 'reduction')}"
+    shares = f"{fused} of {counted(fused + left.total() - left['convolution'], 'reduction')}"
     if (convolutions := sum(fusion.pattern == "convolution" for fusion in report.fusions)) or left["convolution"]:
         shares += f" and {convolutions} of {counted(convolutions + left['convolution'], 'convolution')}"
     return f"{counted(len(report.fusions), 'fusion')} for {report.device}, with {shares}."
@@ -29,6 +36,8 @@ def details(report: Report) -> list[str]:
     kinds = {"blocked": blocked, "already fused": in_triton, "in no diamond": len(report.missed) - blocked - in_triton}
     others = ", ".join(f"{count} {kind}" for kind, count in kinds.items() if count)
     sentences = [f"Not fused: {others}."] if others else []
+    if removed := Counter(entry.rewrite for entry in report.removed):
+        sentences.append(f"Removed first: {', '.join(f'{count} {REWRITES[name]}' for name, count in removed.items())}.")
     if report.optimized:
         sentences.append(f"XLA has already optimised this module. For what your program would get, {EARLIER_DUMP}.")
     return sentences
@@ -80,7 +89,8 @@ def reduction_text(missed: MissedEntry) -> str:
     if missed.opcode == "convolution":
         return f"{missed.instruction}, a convolution of {shape_text(missed)}"
     axes = f"{'axis' if len(missed.axes) == 1 else 'axes'} {','.join(map(str, missed.axes))}"
-    return f"{missed.instruction}, over {axes} of {shape_text(missed)}"
+    kind = "" if missed.opcode == "reduce" else f"a {missed.opcode} "
+    return f"{missed.instruction}, {kind}over {axes if missed.axes else 'no axis'} of {shape_text(missed)}"
 
 
 def source_text(source: str | None) -> str:

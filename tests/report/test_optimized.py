@@ -29,24 +29,24 @@ def test_a_diamond_across_xlas_fusions_is_found_and_rewritten():
     np.testing.assert_array_equal(compile_reference(rewritten)([x]), compile_reference(parsed)([x]))
 
 
-@pytest.mark.parametrize(("first_stage", "reductions"), [(WINDOWS, 1), (STAGES, 2)], ids=["cpu", "gpu"])
-def test_a_split_reduction_says_so_and_names_the_dump_to_bring(first_stage, reductions):
+@pytest.mark.parametrize("first_stage", [WINDOWS, STAGES], ids=["cpu", "gpu"])
+def test_a_split_reduction_says_so_and_names_the_dump_to_bring(first_stage):
     parsed = fusion.parse(module(X, ZERO, first_stage, JOIN, DIVIDE, before=BODIES))
-    missed = fusion.explain(parsed).missed
-    assert [entry.code for entry in missed] == ["already-split"] * reductions
-    assert missed[-1].blocker == "parts" and "before_optimizations.txt" in missed[-1].advice
+    missed = {entry.instruction: entry for entry in fusion.explain(parsed).missed}
+    assert {name: entry.code for name, entry in missed.items()} == {"parts": "already-split", "total": "already-split"}
+    assert missed["total"].blocker == "parts" and "before_optimizations.txt" in missed["total"].advice
     assert fusion.rewrite(parsed).entry.root.attributes["kind"] == "kLoop"
 
 
 def test_stages_that_the_user_wrote_are_not_blamed_on_xla():
     report = fusion.explain(fusion.parse(module(X, ZERO, WINDOWS, JOIN)))
-    assert not report.optimized and [entry.code for entry in report.missed] == ["no-diamond"]
+    assert not report.optimized and [entry.code for entry in report.missed] == ["no-diamond"] * 2
 
 
 def test_a_sliding_window_is_not_a_split():
     sliding = "parts = f32[4,2] reduce-window(x, zero), window={size=1x63}, to_apply=sum"
-    [missed] = fusion.explain(fusion.parse(module(X, ZERO, sliding, JOIN, DIVIDE, before=BODIES))).missed
-    assert missed.code != "already-split"
+    missed = fusion.explain(fusion.parse(module(X, ZERO, sliding, JOIN, DIVIDE, before=BODIES))).missed
+    assert len(missed) == 2 and "already-split" not in [entry.code for entry in missed]
 
 
 def test_our_own_output_is_reported_as_fused_and_left_alone():
@@ -61,7 +61,8 @@ def test_what_xla_cpu_makes_of_a_softmax_is_fused_or_called_split(columns):
     compiled = jax.jit(jax.nn.softmax).lower(jax.ShapeDtypeStruct((64, columns), jnp.float32)).compile()
     report = fusion.explain(fusion.parse(compiled.as_text()))
     assert report.optimized and {entry.code for entry in report.missed} <= {"already-split"}
-    assert sum(entry.reductions for entry in report.fusions) + len(report.missed) == 2
+    last_stages = [entry for entry in report.missed if entry.opcode == "reduce"]
+    assert sum(entry.reductions for entry in report.fusions) + len(last_stages) == 2
 
 
 @pytest.mark.offline_gpu

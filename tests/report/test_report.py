@@ -6,6 +6,7 @@ import pytest
 
 import fusion
 from fusion.match.remarks import RemarkCode
+from fusion.passes.removals import Rewrite
 from tests.hlo.samples import ALL_REDUCE, FIXTURES, HOSTILE, HOSTILE_METADATA, diamond, layers, module
 
 
@@ -16,7 +17,7 @@ def explain(text, device="sm_90"):
 def test_json_of_a_fusion():
     found = json.loads(explain(diamond(metadata='source_file="model.py" source_line=12')).to_json())
     [entry] = found.pop("fusions")
-    assert found == {"schema": 1, "device": "sm_90", "module": "test", "optimized": False, "missed": []}
+    assert found == {"schema": 1, "device": "sm_90", "module": "test", "optimized": False, "missed": [], "removed": []}
     assert {"total", "stat", "spread", "share"} <= set(entry["instructions"])
     assert (entry["schedule"], entry["reductions"], entry["source"]) == ("resident", 1, "model.py:12")
     assert (entry["shape"], entry["dtype"], entry["rows"], entry["row_length"]) == ([4, 8], "f32", 4, 8)
@@ -113,9 +114,8 @@ def test_a_plain_sum_gets_no_advice():
 
 def test_the_manual_has_every_code_and_every_key():
     docs = FIXTURES.parent / "docs"
-    assert set(re.findall(r"^\| `([a-z-]+)` \|", (docs / "remarks.md").read_text("utf-8"), re.MULTILINE)) == set(
-        RemarkCode
-    )
+    explained = re.findall(r"^\| `([a-z-]+)` \|", (docs / "remarks.md").read_text("utf-8"), re.MULTILINE)
+    assert set(explained) == {*RemarkCode, *Rewrite}
     fused, blocked = explain(diamond()).to_dict(), explain(diamond(ALL_REDUCE)).to_dict()
     named = set(re.findall(r"`(\w+)`", (docs / "commands.md").read_text("utf-8")))
     assert {*fused, *fused["fusions"][0], *blocked["missed"][0]} <= named
