@@ -5,8 +5,10 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 WORKERS ?= 2
 PYTEST_FLAGS ?=
+MINUTES ?= 60
+GPU_CHECK_FLAGS ?=
 
-.PHONY: demo test goldens lint offline-gpu benchmark
+.PHONY: demo test goldens lint offline-gpu benchmark gpu-check
 
 demo: $(VENV)/.has-test
 	$(BIN)/python -m fusion explain hlo_fixtures/transformer_block.hlo
@@ -27,6 +29,10 @@ offline-gpu: $(VENV)/.has-test $(VENV)/.has-offline-gpu
 
 benchmark: offline-gpu
 	$(BIN)/python -m benchmarks
+
+# Installs nothing: it runs in the Python that has JAX for your GPU.
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu_check --minutes $(MINUTES) $(GPU_CHECK_FLAGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -7,12 +7,15 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import fusion
 from benchmarks.workloads import Workload
 from fusion.runtime.absent_gpu import compile_for_h100
-from fusion.runtime.timing import seconds_per_call
+from fusion.runtime.timing import rotation, time_calls, time_function
 from fusion.runtime.xla_traffic import Cost, compiled_cost
+
+MOST_ERROR = 1e-2  # against jax.jit; about two roundings to bf16
 
 
 class Counted(NamedTuple):
@@ -22,18 +25,8 @@ class Counted(NamedTuple):
     estimate: int  # bytes of our kernels, with re-reads
 
 
-class Timed(NamedTuple):
-    """Seconds per call."""
-
-    ours: float
-    xla: float
-    torch: float | None
-    cudnn: float | None
-    error: float  # of our results against XLA's
-
-
 def count(workload: Workload) -> Counted:
-    ours = fusion.jit(workload.function, device="sm_90", convolutions=True)
+    ours = fusion.jit(workload.function, device="sm_90", strict=True, convolutions=True)
     fusions = ours.explain(*workload.arguments).fusions
     xla_cost, our_cost = (
         compiled_cost(compile_for_h100(f, *workload.arguments)) for f in (jax.jit(workload.function), ours)
@@ -41,18 +34,61 @@ def count(workload: Workload) -> Counted:
     return Counted(xla_cost, our_cost, "+".join(f.schedule for f in fusions), sum(f.bytes_after for f in fusions))
 
 
-def time(workload: Workload) -> Timed:
+def time(workload: Workload, interpret: bool = False) -> dict[str, Any]:
+    """Our `Timing` and XLA's, and whether the values agree. Raises unless kernels are what runs."""
     arguments = random_arguments(workload)
-    ours, xla = fusion.jit(workload.function, convolutions=True), jax.jit(workload.function)
-    error = relative_error(ours(*arguments), xla(*arguments))
-    our_time, xla_time = (seconds_per_call(lambda f=f: f(*arguments), jax.block_until_ready) for f in (ours, xla))
-    return Timed(our_time, xla_time, _time_torch(workload, arguments), _time_cudnn(workload, arguments), error)
+    fused = fusion.jit(workload.function, strict=True, convolutions=True, interpret=interpret)
+    ours, xla = (jitted.lower(*arguments).compile() for jitted in (fused, jax.jit(workload.function)))
+    if ("callback" if interpret else "triton_kernel_call") not in ours.as_text():
+        raise fusion.FusionError(f"nothing fuses in {workload.name}, so this would time XLA against XLA")
+    # The first call autotunes, and the second is what every later one does.
+    want = xla(*arguments)
+    checks = [_check(workload, arguments, ours(*arguments), want) for _ in range(2)]
+    del want
+    return {
+        "ours": time_function(ours, arguments)._asdict(),
+        "xla": time_function(xla, arguments)._asdict(),
+        "floor": workload.floor,
+        "error": float(np.max([error for error, _ in checks])),
+        "wrong": not all(is_right for _, is_right in checks),
+    }
 
 
-def copy_bandwidth() -> float:
-    """Bytes read and written per second by a copy of 1 GiB."""
-    source, copy = jnp.ones(2**28, jnp.float32), jax.jit(jnp.copy)
-    return 2 * source.nbytes / seconds_per_call(lambda: copy(source), jax.block_until_ready)
+def time_copy(size: int = 2**30) -> dict[str, Any]:
+    """The bytes that a copy of `size` bytes reads and writes, and its `Timing`."""
+    source = jnp.ones(size // 4, jnp.float32)
+    return {"bytes": 2 * size, "time": time_function(jax.jit(jnp.copy), [source])._asdict()}
+
+
+def time_cudnn(workload: Workload) -> dict[str, Any]:
+    """No figure if cuDNN is missing, or lacks this variant on this GPU."""
+    if not workload.cudnn_twin:
+        return {}
+    arguments = random_arguments(workload)
+    try:
+        compiled = jax.jit(workload.cudnn_twin).lower(*arguments).compile()
+    except (RuntimeError, SystemError, ValueError) as error:
+        print(f"cuDNN cannot run {workload.name}: {error}", file=sys.stderr)
+        return {}
+    return {"cudnn": time_function(compiled, arguments)._asdict()}
+
+
+def time_torch(workload: Workload) -> dict[str, Any]:
+    """No figure without a torch that sees the GPU."""
+    if not workload.torch_twin or jax.default_backend() != "gpu" or not importlib.util.find_spec("torch"):
+        return {}
+    import torch
+
+    from benchmarks import torch_twins
+
+    if not torch.cuda.is_available():
+        return {}
+    torch.compiler.reset()  # or a second shape would get dynamic-shape code
+    compiled = torch.compile(getattr(torch_twins, workload.torch_twin), dynamic=False)
+    copies = rotation([torch.from_dlpack(argument) for argument in random_arguments(workload)], torch.clone)
+    timing = time_calls(lambda: compiled(*next(copies)), lambda _: torch.cuda.synchronize())
+    torch.cuda.empty_cache()
+    return {"torch": timing._asdict()}
 
 
 def random_arguments(workload: Workload) -> list[jax.Array]:
@@ -61,45 +97,40 @@ def random_arguments(workload: Workload) -> list[jax.Array]:
     return [
         jax.random.randint(key, like.shape, 0, classes, like.dtype)
         if jnp.issubdtype(like.dtype, jnp.integer)
-        else jax.random.normal(key, like.shape, like.dtype)
-        for key, like in zip(keys, workload.arguments, strict=True)
+        else spread * jax.random.normal(key, like.shape, like.dtype)
+        for key, like, spread in zip(keys, workload.arguments, workload.spreads or [1.0] * len(keys), strict=True)
     ]
 
 
+def _check(workload: Workload, arguments: Sequence[jax.Array], got: Any, want: Any) -> tuple[float, bool]:
+    """Our error against jax.jit's results, and whether ours are right.
+
+    In a deep bf16 program both sides round many times, and can drift apart with neither at fault. Then the program in
+    f32 decides: each of our results may be at most twice as far from it as jax.jit's.
+    """
+    if (error := relative_error(got, want)) <= MOST_ERROR:
+        return error, True
+    wide = [x.astype(jnp.float32) if jnp.issubdtype(x.dtype, jnp.floating) else x for x in arguments]
+    with jax.default_matmul_precision("highest"):
+        exact = jax.jit(workload.function)(*wide)
+    results = zip(*map(jax.tree.leaves, (got, want, exact)), strict=True)
+    return error, all(
+        relative_error(ours, xla) <= MOST_ERROR or relative_error(ours, truth) <= 2 * relative_error(xla, truth)
+        for ours, xla, truth in results
+    )
+
+
 def relative_error(got: Any, want: Any) -> float:
-    """The worst over the results, in the Euclidean norm. NaN if either side has one."""
+    """The worst over the results, and over the Euclidean norm and the sum of magnitudes. NaN if either side has one.
+
+    The Euclidean norm alone would miss a wrong softmax in a cross-entropy's gradient, where the label's entry is far
+    larger than all the others.
+    """
     return float(jnp.stack(jax.tree.leaves(jax.tree.map(_relative_error, got, want))).max())
 
 
 @jax.jit
 def _relative_error(got: jax.Array, want: jax.Array) -> jax.Array:
     got, want = got.astype(jnp.float32), want.astype(jnp.float32)
-    return jnp.sqrt(jnp.square(got - want).sum() / jnp.square(want).sum())
-
-
-def _time_cudnn(workload: Workload, arguments: Sequence[jax.Array]) -> float | None:
-    if not workload.cudnn_twin:
-        return None
-    try:
-        compiled = jax.jit(workload.cudnn_twin).lower(*arguments).compile()
-    except (RuntimeError, SystemError, ValueError) as error:  # it is missing, or lacks this variant on this GPU
-        print(f"cuDNN cannot run {workload.name}: {error}", file=sys.stderr)
-        return None
-    return seconds_per_call(lambda: compiled(*arguments), jax.block_until_ready)
-
-
-def _time_torch(workload: Workload, arguments: Sequence[jax.Array]) -> float | None:
-    if not workload.torch_twin or not importlib.util.find_spec("torch"):
-        return None
-    import torch
-
-    from benchmarks import torch_twins
-
-    if not torch.cuda.is_available():
-        return None
-    torch.compiler.reset()  # or a second shape would get dynamic-shape code
-    compiled = torch.compile(getattr(torch_twins, workload.torch_twin), dynamic=False)
-    tensors = [torch.from_dlpack(argument) for argument in arguments]
-    seconds = seconds_per_call(lambda: compiled(*tensors), lambda _: torch.cuda.synchronize())
-    torch.cuda.empty_cache()
-    return seconds
+    errors = [jnp.linalg.vector_norm(got - want, ord=p) / jnp.linalg.vector_norm(want, ord=p) for p in (1, 2)]
+    return jnp.where((got == want).all(), 0, jnp.maximum(*errors))

@@ -43,7 +43,7 @@ def add_rms_norm(x, residual, scale):
 
 
 def group_norm_silu(images, scale, bias):
-    normalised = functional.group_norm(images.permute(0, 3, 1, 2).float(), 32, scale, bias, 1e-5)
+    normalised = functional.group_norm(images.permute(0, 3, 1, 2).float(), min(32, len(scale)), scale, bias, 1e-5)
     return functional.silu(normalised).permute(0, 2, 3, 1).to(images.dtype)
 
 

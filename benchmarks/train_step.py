@@ -19,7 +19,7 @@ import jax.numpy as jnp
 
 import fusion
 from fusion.runtime.absent_gpu import compile_for_h100
-from fusion.runtime.timing import seconds_per_call
+from fusion.runtime.timing import Timing, on_one_clock, time_calls
 from fusion.runtime.xla_traffic import Cost, compiled_cost
 
 Weights = dict[str, Any]
@@ -44,6 +44,7 @@ class Model(NamedTuple):
 
 
 DEEP = Model(layers=32, checkpointed=True)
+TINY = Model(layers=1, width=16, hidden=16, query_heads=2, key_heads=1, vocabulary=32, sequences=1, length=8)
 
 
 def rms_norm(x: jax.Array, scale: jax.Array) -> jax.Array:
@@ -131,11 +132,32 @@ def _compile_deep(name: str) -> float:
     return sum(os.times()[:4]) - start
 
 
-def _step_seconds(jit: Callable[..., Any], model: Model) -> float:
+def time(model: Model, interpret: bool = False) -> dict[str, Any]:
+    """Milliseconds for a step under each jit, and the loss after one update, which must agree."""
+    jits = jax.jit, partial(fusion.jit, strict=True, interpret=interpret)
+    (xla, xla_loss), (ours, our_loss) = (_time_steps(jit, model) for jit in jits)
+    (xla_seconds, our_seconds), clock = on_one_clock([xla, ours])
+    return {
+        "jax.jit, ms": 1e3 * xla_seconds,
+        "fusion.jit, ms": 1e3 * our_seconds,
+        "clock": clock,
+        "jax.jit, ms on the host": 1e3 * xla.host,
+        "fusion.jit, ms on the host": 1e3 * ours.host,
+        "jax.jit's loss": xla_loss,
+        "fusion.jit's loss": our_loss,
+        "wrong": not abs(our_loss - xla_loss) <= 1e-2 * abs(xla_loss),
+    }
+
+
+def _time_steps(jit: Callable[..., Any], model: Model) -> tuple[Timing, float]:
     shapes, tokens, _ = arguments(model)
-    key = jax.random.key(0)
-    weights = jax.tree.map(lambda shape: 0.02 * jax.random.normal(key, shape.shape, shape.dtype), shapes)
-    tokens = jax.random.randint(key, tokens.shape, 0, model.vocabulary)
+    leaves, structure = jax.tree.flatten(shapes)
+    token_key, *keys = jax.random.split(jax.random.key(0), len(leaves) + 1)
+    weights = structure.unflatten(
+        jnp.ones(like.shape, like.dtype) if like.ndim == 1 else 0.02 * jax.random.normal(key, like.shape, like.dtype)
+        for key, like in zip(keys, leaves, strict=True)
+    )
+    tokens = jax.random.randint(token_key, tokens.shape, 0, model.vocabulary)
     step = jitted_step(jit, model)
 
     def call() -> jax.Array:
@@ -143,7 +165,9 @@ def _step_seconds(jit: Callable[..., Any], model: Model) -> float:
         weights, value = step(weights, tokens, tokens)
         return value
 
-    return seconds_per_call(call, jax.block_until_ready)
+    call()
+    loss_after_update = float(call())
+    return time_calls(call), loss_after_update
 
 
 def _row(label: str, theirs: float, ours: float, most: float | None = None) -> bool:
@@ -174,8 +198,12 @@ def main() -> int:
     if not options.skip_compile_time:
         holds.append(_row("32 layers: compile, CPU seconds", *map(_compile_seconds, JITS), MOST_COMPILE_TIME))
     if jax.default_backend() == "gpu":
-        times = (1e3 * _step_seconds(jit, Model()) for jit in (jax.jit, fusion.jit))
+        timed = time(Model())
+        times = (timed[f"{name}, ms on the host"] for name in JITS)  # idle gaps between kernels are part of a step
         holds.append(_row(f"2 layers: ms, timed on {jax.devices()[0].device_kind}", *times, 1.0))
+        holds.append(not timed["wrong"])
+        if timed["wrong"]:
+            print("The two steps give different losses.")
     else:
         print("No GPU is attached, so the step was not timed.")
     return 0 if all(holds) else 1

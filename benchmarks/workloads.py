@@ -15,12 +15,18 @@ class Workload(NamedTuple):
     arguments: tuple[jax.ShapeDtypeStruct, ...]
     torch_twin: str | None = None  # the function of benchmarks.torch_twins that computes the same
     cudnn_twin: Callable[..., Any] | None = None  # the same, rewritten by the user to call cuDNN
+    spreads: tuple[float, ...] = ()  # the standard deviation of each argument; by default 1
 
     @property
     def floor(self) -> int:
         """Bytes to read each argument once and write each result once."""
         arrays = jax.tree.leaves((self.arguments, jax.eval_shape(self.function, *self.arguments)))
         return sum(array.size * array.dtype.itemsize for array in arrays)
+
+    def shrunk(self) -> "Workload":
+        """With every axis cut to a size that the interpreter runs in a moment."""
+        shapes = (jax.ShapeDtypeStruct([min(size, 8) for size in like.shape], like.dtype) for like in self.arguments)
+        return self._replace(arguments=tuple(shapes))
 
 
 def capped_causal_softmax(scores: jax.Array) -> jax.Array:
@@ -51,7 +57,7 @@ def add_rms_norm(x: jax.Array, residual: jax.Array, scale: jax.Array) -> tuple[j
 
 
 def group_norm_silu(images: jax.Array, scale: jax.Array, bias: jax.Array) -> jax.Array:
-    groups = images.astype(jnp.float32).reshape(*images.shape[:3], 32, -1)
+    groups = images.astype(jnp.float32).reshape(*images.shape[:3], min(32, len(scale)), -1)
     mean, variance = (statistic(groups, (1, 2, 4), keepdims=True) for statistic in (jnp.mean, jnp.var))
     normalised = ((groups - mean) * jax.lax.rsqrt(variance + 1e-5)).reshape(images.shape)
     return nn.silu(normalised * scale + bias).astype(images.dtype)

@@ -1,15 +1,20 @@
 """The benchmark's code that otherwise runs only on a GPU. No time is asserted."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import fusion
 from benchmarks import __main__ as command
 from benchmarks import measure, tanh
-from benchmarks.workloads import SUITES
+from benchmarks.workloads import SUITES, cross_entropy
+from fusion.cli.main import main, parse_arguments
+from fusion.runtime import gpu, timing
+from tests.hlo.samples import layers
 
 WORKLOADS = [workload for suite in SUITES.values() for workload in suite]
 
@@ -20,12 +25,81 @@ def small(workload):
     return workload._replace(arguments=tuple(shapes))
 
 
-@pytest.mark.parametrize(("error", "status"), [(0.0, 0), (0.5, 1), (float("nan"), 1)])
-def test_wrong_values_fail_the_timed_run(error, status, monkeypatch, capsys):
-    monkeypatch.setattr(measure, "copy_bandwidth", lambda: 1e12)
-    monkeypatch.setattr(measure, "relative_error", lambda *_: error)
+@pytest.fixture
+def interpreted(monkeypatch):
+    monkeypatch.setattr(measure, "time", partial(measure.time, interpret=True))
+    monkeypatch.setattr(measure, "time_copy", partial(measure.time_copy, 2**12))
+
+
+@pytest.mark.parametrize(("factor", "status"), [(1.0, 0), (1.5, 1), (float("nan"), 1)])
+def test_wrong_values_fail_the_timed_run(factor, status, interpreted, monkeypatch, capsys):
+    jit = fusion.jit
+    monkeypatch.setattr(fusion, "jit", lambda function, **options: jit(lambda x: factor * function(x), **options))
     assert command.print_times("short", [small(WORKLOADS[0])]) == status
     assert ("WRONG" in capsys.readouterr().out) == bool(status)
+
+
+@pytest.mark.parametrize("options", [{}, {"interpret": True}], ids=["kernels do not run", "nothing fuses"])
+def test_xla_is_never_timed_against_xla(options):
+    workload = small(WORKLOADS[0])._replace(function=jnp.exp if options else jax.nn.softmax)
+    with pytest.raises(fusion.FusionError, match="XLA against XLA"):
+        measure.time(workload, **options)
+
+
+@pytest.mark.offline_gpu
+def test_a_kernel_that_does_not_compile_stops_the_benchmark(monkeypatch):
+    from triton.backends.nvidia.compiler import CUDABackend
+
+    monkeypatch.setenv("TRITON_ALWAYS_COMPILE", "1")
+    monkeypatch.setattr(CUDABackend, "make_ptx", lambda *_: 1 / 0)
+    with pytest.raises(fusion.FusionError, match="division by zero"):
+        measure.count(WORKLOADS[0]._replace(arguments=(jax.ShapeDtypeStruct((3, 77), jnp.float32),)))
+
+
+def profile_of(*streams):
+    """What JAX's profiler gives for kernels with these starts and lengths, in nanoseconds."""
+
+    def line(name, spans):
+        return SimpleNamespace(name=name, events=[SimpleNamespace(start_ns=s, duration_ns=d) for s, d in spans])
+
+    lines = [line(f"Stream #{number}(Compute)", spans) for number, spans in enumerate(streams)]
+    device = SimpleNamespace(name="/device:GPU:0", lines=[*lines, line("XLA Modules", [(0, 10**9)])])
+    return SimpleNamespace(planes=[device, SimpleNamespace(name="/host:CPU", lines=[line("python", [(0, 10**9)])])])
+
+
+def test_device_time_leaves_out_gaps_and_counts_overlaps_once():
+    profile = profile_of([(0, 1000), (50_000, 1000)], [(500, 1500), (50_100, 100)])
+    assert timing.busy_seconds(profile, 2) == pytest.approx(1.5e-6)
+    assert timing.busy_seconds(profile, 5) is None  # records are missing
+
+
+@pytest.mark.parametrize(("spans", "cells"), [([(0, 3000)], "| 3.0 | device |"), ([], "| host |")])
+def test_the_table_gives_the_devices_time_or_says_that_it_has_none(spans, cells, interpreted, monkeypatch, capsys):
+    monkeypatch.setattr(
+        jax.profiler, "ProfileData", SimpleNamespace(from_serialized_xspace=lambda _: profile_of(spans))
+    )
+    command.print_times("short", [small(WORKLOADS[0])])
+    assert cells in capsys.readouterr().out
+
+
+def test_timed_calls_read_different_copies_of_the_inputs(monkeypatch, tmp_path):
+    read, call = [], jax.stages.Compiled.__call__
+    monkeypatch.setattr(jax.stages.Compiled, "__call__", lambda self, *xs: read.append(xs[0]) or call(self, *xs))
+    monkeypatch.setattr(gpu, "attached_architecture", lambda: "sm_80")
+    monkeypatch.setattr(gpu, "call_kernel", lambda kernel, arrays, device: [arrays[0]])
+    (path := tmp_path / "model.hlo").write_text(layers(8))
+    assert main(parse_arguments(["fusion", "bench", str(path)])) == 0
+    assert len({array.unsafe_buffer_pointer() for array in read[:4]}) == 4
+
+
+def test_the_copies_together_are_far_larger_than_the_cache():
+    copies = timing.rotation([SimpleNamespace(nbytes=8 * 2**20)], lambda array: SimpleNamespace(nbytes=array.nbytes))
+    assert len({id(next(copies)[0]) for _ in range(1000)}) * 8 * 2**20 >= 10 * 50 * 2**20
+
+
+def test_a_gradient_that_lacks_its_softmax_is_wrong():
+    logits, labels = jax.random.normal(jax.random.key(0), (2, 128256)), jnp.arange(2)
+    assert measure.relative_error(-jnp.eye(2, 128256) / 2, jax.grad(cross_entropy)(logits, labels)) > 0.4
 
 
 @pytest.mark.parametrize("workload", SUITES["attention"], ids=lambda workload: workload.name)
@@ -37,14 +111,13 @@ def test_the_cudnn_twin_computes_the_same(workload, monkeypatch):
         return library(*arguments, **options)
 
     monkeypatch.setattr(jax.nn, "dot_product_attention", on_a_cpu)
-    twin, arguments = workload.cudnn_twin, measure.random_arguments(small(workload))
-    got = on_a_cpu(*arguments, **twin.keywords) if isinstance(twin, partial) else twin(*arguments)
-    assert asked == ["cudnn"] and measure.relative_error(got, workload.function(*arguments)) < 1e-2
+    twin, arguments = workload.cudnn_twin, measure.random_arguments(workload.shrunk())
+    got = jax.jit(partial(on_a_cpu, **twin.keywords) if isinstance(twin, partial) else twin)(*arguments)
+    assert asked == ["cudnn"] and measure.relative_error(got, jax.jit(workload.function)(*arguments)) < 1e-2
 
 
-def test_a_variant_that_cudnn_lacks_is_reported_as_not_run(monkeypatch, capsys):
-    monkeypatch.setattr(measure, "copy_bandwidth", lambda: 1e12)
-    assert command.print_times("attention", [small(SUITES["attention"][0])]) == 0
+def test_a_variant_that_cudnn_lacks_is_reported_as_not_run(capsys):
+    assert measure.time_cudnn(SUITES["attention"][0].shrunk()) == {}
     assert "cuDNN cannot run causal attention 4096" in capsys.readouterr().err
 
 

@@ -9,7 +9,9 @@ from fusion.report.wording import shape_text, size_text
 from fusion.runtime.bench import Measurement
 
 
-def bench_entry(fusion: FusionEntry, count: int, xla: Measurement, ours: Measurement) -> dict[str, Any]:
+def bench_entry(
+    fusion: FusionEntry, count: int, xla: Measurement, ours: Measurement, clock: str | None
+) -> dict[str, Any]:
     return {
         "name": fusion.name,
         "pattern": fusion.pattern,
@@ -17,6 +19,7 @@ def bench_entry(fusion: FusionEntry, count: int, xla: Measurement, ours: Measure
         "schedule": fusion.schedule,
         "source": fusion.source,
         "count": count,
+        "clock": clock,
         "xla": xla._asdict(),
         "fusion": ours._asdict(),
     }
@@ -38,7 +41,9 @@ def bench_blocks(entries: Sequence[dict[str, Any]], device: str, timed: bool) ->
     totals = [text(sum(entry["count"] * entry[side][key] for entry in entries)) for side in ("xla", "fusion")]
     yield line(f"In all: {totals[0]} for XLA, {totals[1]} for fusion.", "bold")
     if timed:
-        yield line(f"Timed on the attached {device}, each region alone: the median of batches of calls.", "dim")
+        yield line(f"Timed on the attached {device}, each region alone, on rotating copies of its inputs.", "dim")
+        if any(entry["clock"] == "host" for entry in entries):
+            yield line("JAX's profiler missed GPU work, so the host's clock stood in and counts the launch too.", "dim")
     else:
         yield line("Counted from XLA:GPU's compile of each region alone for an H100; nothing was run or timed.", "dim")
         yield line("Traffic is the bytes across kernel boundaries: what one kernel reads twice counts once.", "dim")

@@ -3,7 +3,7 @@
 import importlib.util
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -18,7 +18,7 @@ from fusion.runtime import gpu, jaxlib_internals
 from fusion.runtime.absent_gpu import compile_for_h100
 from fusion.runtime.arrays import numpy_dtype
 from fusion.runtime.samples import Sample, draw
-from fusion.runtime.timing import seconds_per_call
+from fusion.runtime.timing import on_one_clock, time_function
 from fusion.runtime.xla import portable_text
 from fusion.runtime.xla_traffic import compiled_cost
 from fusion.target.devices import Device
@@ -56,19 +56,23 @@ def distinct_fusions(plan: FusionPlan) -> list[list[Fusion]]:
     return list(groups.values())
 
 
-def measure(fusion: Fusion, device: Device, timed: bool) -> tuple[Measurement, Measurement]:
-    """XLA's figures, then ours. Both read and write the same arrays, in the module's layouts."""
+def measure(fusion: Fusion, device: Device, timed: bool) -> tuple[Measurement, Measurement, str | None]:
+    """XLA's figures, ours, and the clock that timed them. Both sides use the same arrays, in the module's layouts."""
     kernel = emit_kernel(fusion.pattern, fusion.region, fusion.schedule, device)
-    sides = (as_jax_function(fusion.match.region.body), gpu.kernel_function(kernel, device))
+    sides = (jax.jit(as_jax_function(fusion.match.region.body)), jax.jit(gpu.kernel_function(kernel, device)))
+    seconds: Sequence[float | None] = (None, None)
+    clock = None
     with jax.enable_x64(True):
         if timed:
             arrays = [_filled(buffer, fusion.region.space.columns) for buffer in kernel.operands]
-            xla, ours = (_timed(side, arrays) for side in sides)
+            compiled = [side.lower(*arrays).compile() for side in sides]
+            seconds, clock = on_one_clock([time_function(each, arrays) for each in compiled])
         else:
             shapes = [jax.ShapeDtypeStruct(b.stored_dims, numpy_dtype(b.shape.dtype)) for b in kernel.operands]
-            costs = [compiled_cost(compile_for_h100(jax.jit(side), *shapes)) for side in sides]
-            xla, ours = (Measurement(cost.kernels, cost.traffic, None) for cost in costs)
-    return xla, ours
+            compiled = [compile_for_h100(side, *shapes) for side in sides]
+    costs = map(compiled_cost, compiled)
+    xla, ours = (Measurement(cost.kernels, cost.traffic, each) for cost, each in zip(costs, seconds, strict=True))
+    return xla, ours, clock
 
 
 def as_jax_function(body: Computation) -> Callable[..., list[jax.Array]]:
@@ -83,12 +87,6 @@ def as_jax_function(body: Computation) -> Callable[..., list[jax.Array]]:
         return [a.transpose(s.major_to_minor) for a, s in zip(bind(*arrays), results, strict=True)]
 
     return region
-
-
-def _timed(function: Callable[..., Any], arrays: Sequence[jax.Array]) -> Measurement:
-    compiled = jax.jit(function).lower(*arrays).compile()
-    cost = compiled_cost(compiled)
-    return Measurement(cost.kernels, cost.traffic, seconds_per_call(lambda: compiled(*arrays), jax.block_until_ready))
 
 
 def _filled(buffer: Buffer, columns: int) -> jax.Array:

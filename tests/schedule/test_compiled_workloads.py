@@ -75,14 +75,3 @@ def test_traffic_is_near_the_floor_after_xla(name):
     assert cost.traffic <= workload.floor * (1.55 if name == "softmax 8x262144 f32" else 1.05)
     assert cost.scratch <= (16e6 if "entropy" in name else 64e6)
     assert cost.kernels == 1 or name not in SHORT
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("every", WORKLOADS)
-def test_values_on_the_gpu(every):
-    from benchmarks.measure import random_arguments, relative_error
-
-    workload = WORKLOADS[every]
-    arguments = random_arguments(workload)
-    fused = fusion.jit(workload.function, convolutions=True, strict=True)
-    assert relative_error(fused(*arguments), jax.jit(workload.function)(*arguments)) < 1e-2

@@ -1,0 +1,45 @@
+"""Running steps until they are done or time is up."""
+
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from benchmarks.gpu_check.results import Results, State
+from benchmarks.gpu_check.steps import Step
+from benchmarks.gpu_check.worker import StepFailed, Worker
+
+
+def run_steps(
+    steps: Sequence[Step], chosen: Sequence[Step], results: Results, log: Path, seconds: float, step_seconds: float
+) -> None:
+    """Runs those of `chosen` that have not passed, and keeps the report of all `steps` up to date."""
+    deadline, worker, table = time.monotonic() + seconds, Worker(), None
+    pending = sorted((step for step in chosen if results.state(step) is not State.PASSED), key=results.state)
+    results.write_report(steps)
+    try:
+        for number, step in enumerate(pending):
+            if (left := deadline - (start := time.monotonic())) <= 0:
+                return
+            if table != (table := step.table):
+                worker.stop()  # JAX keeps the memory that it has used, which the next kind of step may need
+            with open(log, "a", encoding="utf-8") as file:
+                print(f"\n== {step.name}", file=file)
+            figures = {}
+            print(f"[{number + 1}/{len(pending)}] {step.name}", end=": ", flush=True)
+            try:
+                figures = worker.run(step.run, log, min(left, step_seconds))
+                failure = figures.get("outcome", "wrong values") if figures.get("wrong") else ""
+            except StepFailed as error:
+                failure = str(error)
+            except TimeoutError:
+                # A step that had a whole run to itself fails, or no later run would get past it.
+                if number > 0 and left < step_seconds:
+                    print("out of time")
+                    return
+                failure = f"not finished after {min(left, step_seconds):.0f} s"
+            results.add(step, figures, failure, took := time.monotonic() - start)
+            results.write_report(steps)
+            outcome = f"ok, {took:.0f} s" if figures else "not available here"
+            print(f"FAILED, {failure}; see {log}" if failure else outcome, flush=True)
+    finally:
+        worker.stop()
