@@ -114,6 +114,12 @@ def test_a_max_propagates_nan(compiled):
     assert_gives(compiled(lambda x: x - x.max(), [NAN, 6, 8]), [NAN] * 3)
 
 
+@pytest.mark.parametrize("schedule", SCHEDULES[:1])
+def test_a_max_of_zeros_is_positive_in_any_order(compiled):
+    program = compiled(lambda x: x + 1 / x.max(-1, keepdims=True), [[0.0, -0.0], [-0.0, 0.0], [-0.0, -0.0]])
+    assert_gives(program, [[INF] * 2, [INF] * 2, [-INF] * 2])
+
+
 @pytest.mark.parametrize("schedule", SCHEDULES[1:])  # the row does not fit in registers
 def test_a_sum_of_f16_does_not_overflow(compiled):
     for run in compiled(jax.grad(lambda x: jax.nn.log_softmax(x).sum()), np.zeros(65536, np.float16)).runs():

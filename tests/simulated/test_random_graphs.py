@@ -1,39 +1,58 @@
 """A seeded sample of the random graphs, in f64, against NumPy. `--random-cases 300` is the long run."""
 
+import re
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import fusion
 from tests.graphs import Graph
 from tests.simulated.harness import SCHEDULES, Compiled
+from tests.simulated.internals import as_function
 
-pytestmark = pytest.mark.simulated
+pytestmark = [pytest.mark.simulated, pytest.mark.filterwarnings("ignore:invalid value")]
 BATCH = 10  # graphs that share a schedule
 
 
 def pytest_generate_tests(metafunc):
+    if "first_seed" not in metafunc.fixturenames:
+        return
     firsts = range(0, metafunc.config.getoption("--random-cases") or 30, BATCH)
     metafunc.parametrize(("first_seed", "schedule"), [(first, SCHEDULES[first // BATCH % 3]) for first in firsts])
 
 
-@pytest.mark.filterwarnings("ignore:invalid value")
 def test_random_graphs_keep_their_values(first_seed, schedule):
     scheduled = 0
     for seed in range(first_seed, first_seed + BATCH):
-        graph, extended = Graph(seed), Graph(seed, np.longdouble)
-        with jax.enable_x64(True):
-            compiled = Compiled(graph.module, *graph.inputs, schedule=schedule)
-            runs = compiled.runs() if compiled.calls else []
-        scheduled += schedule in compiled.schedules
-        for run in runs:
-            graph_values = zip(run.results, graph.expected, extended.expected, strict=True)
-            for got, *references in graph_values:
-                assert_near_one(got, *references, message=f"seed {seed}, configuration {run.config}")
+        graph = Graph(seed)
+        scheduled += schedule in checked(seed, graph.module, graph.inputs, schedule).schedules
     assert scheduled >= BATCH / 2  # a few graphs have no diamond, or only rows of one element
 
 
-def assert_near_one(got, in_f64, extended, message):
-    """NumPy's f64 can be off where a graph cancels, and its extended type overflows later."""
-    nearest = np.where(abs(extended - got) < abs(in_f64 - got), extended, in_f64).astype(np.float64)
-    largest = abs(nearest[np.isfinite(nearest)]).max(initial=1)
-    np.testing.assert_allclose(got, nearest, rtol=1e-8, atol=1e-9 * largest, err_msg=message, strict=True)
+def test_random_graphs_keep_their_values_in_place():
+    """Each operand becomes a temporary of the results' type, so that a result can take its buffer."""
+    in_place = 0
+    for seed in range(380, 380 + BATCH):
+        graph = Graph(seed)
+        function = as_function(fusion.parse(re.sub(r"\b(bf16|f16|f32)\b", "f64", str(graph.module))))
+        flipped = [np.flip(x.astype(np.float64)) for x in graph.inputs]
+        compiled = checked(seed, lambda *xs, f=function: f(*map(jnp.flip, xs)), flipped, SCHEDULES[seed % 3])
+        in_place += any(call.aliases for call in compiled.calls)
+    assert in_place >= 2
+
+
+def checked(seed, program, inputs, schedule):
+    """The compiled program, once each configuration has given the values of the seed's graph."""
+    with jax.enable_x64(True):
+        compiled = Compiled(program, *inputs, schedule=schedule)
+        runs = compiled.runs() if compiled.calls else []
+    references = Graph(seed).expected, Graph(seed, np.longdouble).expected
+    for run in runs:
+        for got, in_f64, extended in zip(run.results, *references, strict=True):
+            # NumPy's f64 can be off where a graph cancels, and its extended type overflows later.
+            nearest = np.where(abs(extended - got) < abs(in_f64 - got), extended, in_f64).astype(np.float64)
+            largest, place = abs(nearest[np.isfinite(nearest)]).max(initial=1), f"seed {seed}, config {run.config}"
+            np.testing.assert_allclose(got, nearest, rtol=1e-8, atol=1e-9 * largest, err_msg=place, strict=True)
+    return compiled
