@@ -88,16 +88,22 @@ def test_offsets_past_two_to_the_31(compiled):
     """XLA would copy whole buffers of 4 GiB, so the test passes them on itself, and tells them apart by their size."""
     x = np.zeros((2**23 + 16, 256), np.uint16).view(jnp.bfloat16)  # only the pages that are touched take memory
     x[-1] = -4
-    spec, latest = jax.ShapeDtypeStruct(x.shape, x.dtype), {x.size: x}
-    for call in compiled(lambda x: x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True)), spec).calls:
-        operands = [latest[math.prod(shape)] for shape, _ in call.operands]
-        latest |= {each.size: each for each in run_launch(call, call.configs[0], operands, Counts(), last_programs=8)}
-    np.testing.assert_array_equal(latest[x.size].reshape(x.shape)[-1].astype(np.float32), -1)
+    spec = jax.ShapeDtypeStruct(x.shape, x.dtype)
+    program = compiled(lambda x: x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True)), spec)
+    for config in range(program.configs):
+        latest = {x.size: x}
+        for call in program.calls:
+            operands = [latest[math.prod(shape)] for shape, _ in call.operands]
+            results = run_launch(call, call.configs[config % len(call.configs)], operands, Counts(), last_programs=8)
+            latest |= {each.size: each for each in results}
+        np.testing.assert_array_equal(latest[x.size].reshape(x.shape)[-1].astype(np.float32), -1)
 
 
 def test_more_rows_than_a_grid_has_in_y(compiled):
     x = np.zeros((4, 65536, 64), np.float32)
-    np.testing.assert_array_equal(compiled(jax.nn.softmax, x).simulation(x, last_programs=8)[-1, -1], 1 / 64)
+    program = compiled(jax.nn.softmax, x)
+    for config in range(program.configs):
+        np.testing.assert_array_equal(program.simulation(x, config=config, last_programs=8)[-1, -1], 1 / 64)
 
 
 def test_a_fast_tanh_saturates(compiled):

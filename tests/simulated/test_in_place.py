@@ -48,7 +48,7 @@ def test_two_results_take_two_buffers():
         return workloads.add_rms_norm(temporary(x), temporary(residual), scale)
 
     compiled = Compiled(function, *normal((7, 1000), (7, 1000), dtype=jnp.bfloat16), *normal(1000))
-    assert [len(call.aliases) for call in compiled.calls] == [2]
+    assert [len(call.aliases) for call in compiled.calls] == [2] and compiled.configs > 1
     compiled.check()
 
 
