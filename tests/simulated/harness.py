@@ -45,6 +45,10 @@ class Compiled:
         self.configs = max((len(call.configs) for call in self.calls), default=1)
         self.ptx = "".join(launch.ptx for call in self.calls for launch in call.configs)
 
+    def __call__(self, *arguments):
+        """The results of the first configuration."""
+        return self.run(*arguments).results
+
     def run(self, *arguments, config=0, edit=None):
         """Raises `Fault` or `Unsupported`."""
         counts = Counts()
@@ -67,6 +71,21 @@ class Compiled:
         shares = [share_of_tolerance(jax.tree.leaves(run.results)) for run in runs]
         assert max(shares) <= 1, f"the errors of the configurations, as shares of the tolerance: {shares}"
         return runs
+
+
+class Interpreted:
+    """Like `Compiled`, but a call runs the Triton source in the interpreter, which needs no CUDA plugin."""
+
+    def __init__(self, function, *arguments, schedule=None, always_tune=False):
+        with internals.forced(schedule, always_tune):
+            jitted = fusion.jit(function, device="sm_90", interpret=True, strict=True)
+            self.report, self._compiled = jitted.explain(*arguments), jitted.lower(*arguments).compile()
+        self.arguments = arguments
+        self.schedules = [entry.schedule for entry in self.report.fusions]
+        self.patterns = [entry.pattern for entry in self.report.fusions]
+
+    def __call__(self, *arguments):
+        return jax.tree.map(np.array, self._compiled(*(arguments or self.arguments)))
 
 
 def normal(*shapes, dtype=np.float32):
