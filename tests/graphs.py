@@ -1,4 +1,4 @@
-"""Random graphs of reductions, views and elementwise operations, with their values by NumPy."""
+"""Random graphs of reductions, views, elementwise operations and dots, with their values by NumPy."""
 
 import math
 from typing import NamedTuple
@@ -7,7 +7,7 @@ import numpy as np
 
 from fusion.hlo import reducers
 from fusion.hlo.builder import Builder
-from fusion.hlo.ir import Instruction, Module
+from fusion.hlo.ir import Instruction, Module, integer_list
 from fusion.hlo.literals import format_scalar
 from fusion.hlo.shape import Shape
 from fusion.runtime.arrays import numpy_dtype
@@ -33,7 +33,13 @@ class Value(NamedTuple):
 
 
 class Graph:
-    """Computes in f64, so that anything but a rounding error is a fault, however the graph is conditioned."""
+    """Computes in f64, so that anything but a rounding error is a fault, however the graph is conditioned.
+
+    The first result is a diamond over rows of `final_length`. It `is_look_alike` if its statistic may come back to
+    other rows.
+    """
+
+    dtype = "f64"
 
     def __init__(self, seed, reference_type=np.float64):
         self._reference_type = reference_type
@@ -45,13 +51,10 @@ class Graph:
             dims = dims[1:]
         self.dims = dims if math.prod(dims) > 1 else (*dims, 5)
         self.axes = self._some_axes(self.dims)
-        self.pool = [self.parameter(self.dims)]
-        self.extras = []
-        steps = (self._diamond, self._softmax, self._variance, self._elementwise, self._side_result, self._detour)
+        self.pool, self.extras = [], []
         with np.errstate(all="ignore"):
-            for step in random.choice(len(steps), random.integers(1, 7), p=(0.25, 0.15, 0.1, 0.25, 0.15, 0.1)):
-                steps[step]()
-            self._diamond()
+            self._grow()
+            self.final_length, self.is_look_alike = self._diamond()
         others = [value for value in self.pool[1:-1] if random.random() < 0.2]
         results = [self._viewed(self.pool[-1]), *others, *self.extras]
         self.expected = [value.array for value in results]
@@ -62,32 +65,39 @@ class Graph:
         array = np.asarray(self.random.normal(size=dims))
         if self.special and array.size > 4:
             array.flat[self.random.integers(array.size, size=2)] = self.random.choice([np.nan, np.inf, -np.inf, 0], 2)
-        dtype = self.random.choice(["f64", "f32", "bf16", "f16"])
+        dtype = self.random.choice([self.dtype, "f32", "bf16", "f16"])
         self.inputs.append(array.astype(numpy_dtype(dtype)))
         layout = tuple(map(int, self.random.permutation(len(dims)))) if self.random.random() < 0.25 else None
         parameter = self.builder.parameter(len(self.inputs) - 1, Shape(str(dtype), dims, layout))
         return Value(
-            self.builder.convert(parameter, "f64"), self.inputs[-1].astype(np.float64).astype(self._reference_type)
+            self.builder.convert(parameter, self.dtype), self.inputs[-1].astype(np.float64).astype(self._reference_type)
         )
 
     def splat(self, number, dims):
-        return Value(self.builder.splat("f64", format_scalar(number), dims), np.full(dims, number))
+        return Value(
+            self.builder.splat(self.dtype, format_scalar(number), dims), np.full(dims, number, self._reference_type)
+        )
 
     def apply(self, opcode, *operands):
         function = {**UNARY, **BINARY, "exponential": np.exp, "divide": np.divide, "log": np.log}[opcode]
-        instruction = self.builder.add(opcode, Shape("f64", operands[0].dims), *(o.instruction for o in operands))
+        instruction = self.builder.add(opcode, Shape(self.dtype, operands[0].dims), *(o.instruction for o in operands))
         return Value(instruction, np.asarray(function(*(operand.array for operand in operands))))
 
     def select(self, otherwise, value):
         """Where a fresh operand is positive."""
         test, zero = self._operand(), self.splat(0.0, self.dims)
         mask = self.builder.add("compare", Shape("pred", self.dims), test.instruction, zero.instruction, direction="GT")
-        chosen = self.builder.add("select", Shape("f64", self.dims), mask, value.instruction, otherwise.instruction)
+        chosen = self.builder.add(
+            "select", Shape(self.dtype, self.dims), mask, value.instruction, otherwise.instruction
+        )
         return Value(chosen, np.where(test.array > 0, value.array, otherwise.array))
 
     def reduce(self, combiner, value, axes):
-        start = 0.5 if self.random.random() < 0.1 else reducers.neutral_value(combiner, "f64")
-        init, reducer = self.builder.scalar("f64", format_scalar(start)), reducers.make_reducer(combiner, "f64")
+        start = 0.5 if self.random.random() < 0.1 else reducers.neutral_value(combiner, self.dtype)
+        init, reducer = (
+            self.builder.scalar(self.dtype, format_scalar(start)),
+            reducers.make_reducer(combiner, self.dtype),
+        )
         array = BINARY[combiner].reduce(value.array, tuple(axes), initial=start)
         return Value(self.builder.reduce(value.instruction, init, axes, reducer), np.asarray(array))
 
@@ -106,6 +116,15 @@ class Graph:
     def transpose(self, value, order):
         return Value(self.builder.transpose(value.instruction, order), value.array.transpose(order))
 
+    def _grow(self):
+        self.pool.append(self.parameter(self.dims))
+        self._take_steps(self.random.integers(1, 7))
+
+    def _take_steps(self, count):
+        steps = (self._diamond, self._softmax, self._variance, self._elementwise, self._side_result, self._detour)
+        for step in self.random.choice(len(steps), count, p=(0.25, 0.15, 0.1, 0.25, 0.15, 0.1)):
+            steps[step]()
+
     def _some_axes(self, dims):
         axes = [axis for axis in range(len(dims)) if self.random.random() < 0.4]
         return axes or [len(dims) - 1]
@@ -121,8 +140,8 @@ class Graph:
             return self.spread(self.parameter(tuple(s for a, s in enumerate(self.dims) if a not in axes)), axes)
         if kind == 1:
             axis = int(self.random.integers(len(self.dims)))
-            iota = self.builder.add("iota", Shape("f64", self.dims), iota_dimension=str(axis))
-            return Value(iota, np.indices(self.dims)[axis].astype(np.float64))
+            iota = self.builder.add("iota", Shape(self.dtype, self.dims), iota_dimension=str(axis))
+            return Value(iota, np.indices(self.dims)[axis].astype(self._reference_type))
         if kind == 2:
             return self.reshape(self._viewed(self.parameter(self.dims)), self.dims)
         return self.parameter(self.dims)
@@ -146,10 +165,11 @@ class Graph:
         if self.random.random() < 0.2:  # a backward pass sums terms that a statistic scales
             scaled = self.apply("multiply", self.spread(statistic, axes), self.apply("negate", source))
             statistic = self.reduce("add", self.apply(self.random.choice(list(BINARY)), scaled, self._pick()), axes)
-        if self.random.random() < 0.15:  # most often a look-alike: it comes back to other rows
+        if is_look_alike := self.random.random() < 0.15:
             statistic = self.reshape(self._viewed(statistic), statistic.dims)
         other = source if self.random.random() < 0.7 else self._pick()
         self.pool.append(self.apply(self.random.choice(list(BINARY)), other, self.spread(statistic, axes)))
+        return math.prod(self.dims[axis] for axis in axes), is_look_alike
 
     def _softmax(self):
         source, zero = self._pick(), self.splat(0.0, self.dims)
@@ -197,5 +217,60 @@ class Graph:
         if self.random.random() < 0.5:
             self.pool.append(self.reshape(self.apply("negate", self._viewed(value)), self.dims))
         else:
-            reverse = self.builder.add("reverse", Shape("f64", self.dims), value.instruction, dimensions="{0}")
+            reverse = self.builder.add("reverse", Shape(self.dtype, self.dims), value.instruction, dimensions="{0}")
             self.pool.append(Value(reverse, value.array[::-1]))
+
+
+class DotGraph(Graph):
+    """Random steps between two dots, which are often attention, and a diamond after them.
+
+    It computes in f32, since no kernel multiplies matrices in f64.
+    """
+
+    dtype = "f32"
+
+    def dot(self, lhs, lhs_axes, rhs, rhs_axes, contracted):
+        """Axes have labels, as in `einsum`. Gives the product, with either operand first, and its labels."""
+        if self.random.random() < 0.5:
+            lhs, lhs_axes, rhs, rhs_axes = rhs, rhs_axes, lhs, lhs_axes
+        batch = [axis for axis in lhs_axes if axis in rhs_axes and axis not in contracted]
+        axes = batch + [axis for axis in lhs_axes + rhs_axes if axis not in batch + contracted]
+        attributes = {
+            f"{side}_{role}_dims": integer_list(map(labels.index, group))
+            for side, labels in (("lhs", lhs_axes), ("rhs", rhs_axes))
+            for role, group in (("batch", batch), ("contracting", contracted))
+        }
+        array = np.einsum(lhs.array, lhs_axes, rhs.array, rhs_axes, axes)
+        operands, shape = (lhs.instruction, rhs.instruction), Shape(self.dtype, array.shape)
+        product = self.builder.add("dot", shape, *operands, **attributes, operand_precision="{highest,highest}")
+        return Value(product, array), axes
+
+    def _grow(self):
+        random, rank = self.random, len(self.dims)
+        sizes, depth, width = (*self.dims, *map(int, random.choice(SIZES[1:], 2))), rank, rank + 1
+
+        def factor(*axes):
+            order = [int(axis) for axis in random.permutation(axes)]
+            return self.parameter(tuple(sizes[axis] for axis in order)), order
+
+        rows = [axis for axis in range(rank) if axis not in self.axes]
+        batch = [axis for axis in rows if random.random() < 0.4]
+        scores, axes = self.dot(*factor(*rows, depth), *factor(*batch, *self.axes, depth), [depth])
+        self.pool.append(self.transpose(scores, [axes.index(axis) for axis in range(rank)]))
+        self._take_steps(random.integers(3))
+        self._softmax()
+        self._take_steps(random.integers(2))
+        result, _ = self.dot(self.pool[-1], list(range(rank)), *factor(*batch, *self.axes, width), self.axes)
+        self.pool, self.dims, self.axes = [result], result.dims, self._some_axes(result.dims)
+
+
+def assert_values(results, graph_type, seed, message):
+    """Where a graph cancels, NumPy's values in its own type can be off; but only they say what overflows."""
+    own, wider, rtol = (
+        (np.float64, np.longdouble, 1e-8) if graph_type.dtype == "f64" else (np.float32, np.float64, 1e-4)
+    )
+    with np.errstate(invalid="ignore"):
+        for got, plain, accurate in zip(results, *(graph_type(seed, t).expected for t in (own, wider)), strict=True):
+            want = np.where(abs(accurate - got) < abs(plain - got), accurate, plain).astype(own)
+            atol = rtol / 10 * abs(want[np.isfinite(want)]).max(initial=1)
+            np.testing.assert_allclose(got, want, rtol, atol, err_msg=f"seed {seed}, {message}", strict=True)

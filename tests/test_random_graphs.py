@@ -1,15 +1,20 @@
 """Random graphs under each schedule, against NumPy. `--random-cases 2000` is the long run."""
 
+import math
+
 import numpy as np
 import pytest
 
 import fusion
 from fusion.hlo import reducers
+from fusion.hlo.dots import sides
+from fusion.hlo.ir import past_views
+from fusion.passes.simplify import simplify
 from fusion.plan.pipeline import plan_module
 from fusion.runtime.arrays import numpy_dtype
 from fusion.runtime.compile import compile_launch
 from fusion.schedule.schedule import Kind
-from tests.graphs import BINARY, UNARY, Graph
+from tests.graphs import BINARY, UNARY, DotGraph, Graph, assert_values
 from tests.kernels import KINDS, kernel_of, run_fused
 
 BATCH = 20
@@ -21,22 +26,44 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("first_seed", range(0, metafunc.config.getoption("--random-cases") or 60, BATCH))
 
 
-@pytest.mark.filterwarnings("ignore:invalid value")
 def test_random_graphs_keep_their_values(first_seed):
     kinds_run = set()
     for seed in range(first_seed, first_seed + BATCH):
-        graph, extended = Graph(seed), Graph(seed, np.longdouble)
-        fusion.parse(str(fusion.rewrite(graph.module)))  # the verifier accepts the rewritten module
-        for kind in KINDS:
-            run = run_fused(graph.module, graph.inputs, kind, evaluate=by_numpy)
-            kinds_run |= {fused.schedule.kind for fused in run.plan.fusions}
-            for got, in_f64, accurate in zip(run.results, graph.expected, extended.expected, strict=True):
-                # Where a graph cancels, NumPy's own f64 can be off; but only f64 says what overflows or underflows.
-                want = np.where(np.abs(accurate - got) < np.abs(in_f64 - got), accurate, in_f64).astype(np.float64)
-                scale = np.abs(want[np.isfinite(want)]).max(initial=1)
-                message = f"seed {seed}, {kind}"
-                np.testing.assert_allclose(got, want, rtol=1e-8, atol=1e-9 * scale, err_msg=message, strict=True)
+        kinds_run |= {fused.schedule.kind for fused in checked(Graph, seed, KINDS)}
     assert kinds_run == set(KINDS)
+
+
+def test_random_graphs_with_dots_keep_their_values(first_seed):
+    with_attention = 0
+    for seed in range(first_seed, first_seed + BATCH):
+        with_attention += any(fused.pattern == "attention" for fused in checked(DotGraph, seed, [KINDS[seed % 3]]))
+    assert with_attention >= BATCH / 3
+
+
+def checked(graph_type, seed, kinds):
+    """The graph's fusions under these schedules, once they have given its values."""
+    graph, fusions = graph_type(seed), []
+    fusion.parse(str(fusion.rewrite(graph.module)))  # the verifier accepts the rewritten module
+    if graph.final_length > 1:
+        assert_final_diamond_fuses(graph, f"seed {seed}")
+    for kind in kinds:
+        run = run_fused(graph.module, graph.inputs, kind, evaluate=by_numpy)
+        assert_values(run.results, graph_type, seed, kind)
+        fusions += run.plan.fusions
+    return fusions
+
+
+def assert_final_diamond_fuses(graph, message):
+    """Or that the report names what is in the way, which only another kernel or a look-alike's axes may be."""
+    # `simplify` may replace the reduction by an earlier twin, so its name is found from the result.
+    statistic = past_views(simplify(graph.module).entry.results[0]).operands[1]
+    while statistic.opcode != "reduce":
+        statistic = statistic.operands[0]
+    report = fusion.explain(graph.module)
+    if not any(statistic.name in fused.instructions for fused in report.fusions):
+        (missed,) = (each for each in report.missed if each.instruction == statistic.name)
+        assert missed.code in ("axis-mismatch", "outside-dependency") and missed.blocker and missed.reason, message
+        assert graph.is_look_alike or any(missed.blocker in each.instructions for each in report.fusions), message
 
 
 @pytest.mark.parametrize(
@@ -72,6 +99,9 @@ def by_numpy(instruction, operands):
                 result = np.flip(operands[0], axes)
             case "compare":
                 result = operands[0] > operands[1]
+            case "dot":
+                left, right = map(as_matrices, operands, sides(instruction))
+                result = (left @ right.mT).reshape(dims)
             case "reduce":
                 result = BINARY[reducers.combiner(instruction)].reduce(operands[0], axes, initial=operands[1])
             case _ if opcode in ELEMENTWISE:
@@ -79,3 +109,9 @@ def by_numpy(instruction, operands):
             case _:
                 pytest.fail(f"the rewrite left a {opcode} that the graph did not have")
     return np.asarray(result).astype(numpy_dtype(instruction.shape.dtype))
+
+
+def as_matrices(operand, side):
+    groups = side.batch, side.free, side.contracted
+    sizes = [math.prod(operand.shape[axis] for axis in group) for group in groups]
+    return operand.transpose(sum(groups, ())).reshape(sizes)

@@ -1,4 +1,4 @@
-"""A seeded sample of the random graphs, in f64, against NumPy. `--random-cases 300` is the long run."""
+"""A seeded sample of the random graphs, against NumPy. `--random-cases 300` is the long run."""
 
 import re
 
@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 import fusion
-from tests.graphs import Graph
+from tests.graphs import DotGraph, Graph, assert_values
 from tests.simulated.harness import SCHEDULES, Compiled
 from tests.simulated.internals import as_function
 
-pytestmark = [pytest.mark.simulated, pytest.mark.filterwarnings("ignore:invalid value")]
+pytestmark = pytest.mark.simulated
 BATCH = 10  # graphs that share a schedule
 
 
@@ -27,7 +27,7 @@ def test_random_graphs_keep_their_values(first_seed, schedule):
     scheduled = 0
     for seed in range(first_seed, first_seed + BATCH):
         graph = Graph(seed)
-        scheduled += schedule in checked(seed, graph.module, graph.inputs, schedule).schedules
+        scheduled += schedule in checked(Graph, seed, graph.module, graph.inputs, schedule).schedules
     assert scheduled >= BATCH / 2  # a few graphs have no diamond, or only rows of one element
 
 
@@ -38,21 +38,24 @@ def test_random_graphs_keep_their_values_in_place():
         graph = Graph(seed)
         function = as_function(fusion.parse(re.sub(r"\b(bf16|f16|f32)\b", "f64", str(graph.module))))
         flipped = [np.flip(x.astype(np.float64)) for x in graph.inputs]
-        compiled = checked(seed, lambda *xs, f=function: f(*map(jnp.flip, xs)), flipped, SCHEDULES[seed % 3])
+        compiled = checked(Graph, seed, lambda *xs, f=function: f(*map(jnp.flip, xs)), flipped, SCHEDULES[seed % 3])
         in_place += any(call.aliases for call in compiled.calls)
     assert in_place >= 2
 
 
-def checked(seed, program, inputs, schedule):
+def test_random_graphs_with_dots_keep_their_values(first_seed, schedule):
+    patterns = []
+    for seed in range(first_seed, first_seed + BATCH // 2):
+        graph = DotGraph(seed)
+        patterns += checked(DotGraph, seed, graph.module, graph.inputs, schedule).patterns
+    assert "attention" in patterns
+
+
+def checked(graph_type, seed, program, inputs, schedule):
     """The compiled program, once each configuration has given the values of the seed's graph."""
     with jax.enable_x64(True):
         compiled = Compiled(program, *inputs, schedule=schedule)
         runs = compiled.runs() if compiled.calls else []
-    references = Graph(seed).expected, Graph(seed, np.longdouble).expected
     for run in runs:
-        for got, in_f64, extended in zip(run.results, *references, strict=True):
-            # NumPy's f64 can be off where a graph cancels, and its extended type overflows later.
-            nearest = np.where(abs(extended - got) < abs(in_f64 - got), extended, in_f64).astype(np.float64)
-            largest, place = abs(nearest[np.isfinite(nearest)]).max(initial=1), f"seed {seed}, config {run.config}"
-            np.testing.assert_allclose(got, nearest, rtol=1e-8, atol=1e-9 * largest, err_msg=place, strict=True)
+        assert_values(run.results, graph_type, seed, f"configuration {run.config}")
     return compiled
