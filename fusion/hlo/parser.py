@@ -74,7 +74,8 @@ class _Parser:
     def module(self) -> Module:
         scanner = self._scanner
         if scanner.at_end:
-            raise scanner.error("there is no HLO here: the file is empty", 0)
+            state = "every line is a comment" if scanner.text.strip() else "the file is empty"
+            raise scanner.error(f"there is no HLO here: {state}", 0)
         if scanner.text.count(" = ") > MOST_INSTRUCTIONS:  # spares reading a million of them first
             raise scanner.error(_TOO_MANY, 0)
         name, attributes = "", {}

@@ -26,7 +26,8 @@ HLO_LINE, MLIR_LINE = _at_line_start(_HEADER), _at_line_start(_MLIR)
 HEADER, _MLIR_ANYWHERE = re.compile(f"({_HEADER})"), re.compile(rf"(?<![a-ln-z_.])({_MLIR})")
 _COMPUTATION_LINE = _at_line_start(rf"FileNames\s++\d|{_COMPUTATION}")
 _ALIAS = re.compile(rf"""(?:^|(?<=["'`]))[^\S\n]*+({_MLIR_ALIAS})""", re.MULTILINE)
-_MORE_HLO = re.compile(rf"ENTRY\b|\}}|{_INSTRUCTION}|{_COMPUTATION}")
+_MORE_HLO = re.compile(rf"ENTRY\b|\}}|{_COMPUTATION}|ROOT\s++{_INSTRUCTION}|{_NAME}\s*+=[\s(]*+[a-z]++\d++\w*+\[")
+_ASSIGNMENT, _CLOSING_LINE = re.compile(_INSTRUCTION), _at_line_start(r"\}|ROOT\b")
 _MAYBE_CUT_SHORT = re.compile(rf"{_NAME}\s*+(?:[({{/]|\Z)|%")
 _NEXT_LINE = re.compile(r"\n\s*+([^\n]{0,200})")
 _DIGITS = re.compile(r"\d+")
@@ -49,7 +50,10 @@ def mlir_start(text: str) -> int | None:
     found = MLIR_LINE.search(text)
     if not found or found[1].startswith("func"):  # its module may start after a label
         found = _MLIR_ANYWHERE.search(text)
-    return (_ALIAS.search(text, 0, found.start(1)) or found).start(1) if found else None
+    if not found:
+        return None
+    fence = max(text.rfind("```", 0, found.start(1)), 0)  # before it, `#x = "a"` may be a comment in Python
+    return (_ALIAS.search(text, fence, found.start(1)) or found).start(1)
 
 
 def check_unquoted(scanner: Scanner, start: int) -> None:
@@ -70,6 +74,8 @@ def check_unquoted(scanner: Scanner, start: int) -> None:
 def is_trailer(scanner: Scanner, has_entry: bool) -> bool:
     """Whether the text after a computation is no part of the module, and not a damaged rest of it either."""
     if scanner.peek(_MORE_HLO):
+        return False
+    if scanner.peek(_ASSIGNMENT) and _CLOSING_LINE.search(scanner.text, scanner.position):  # else it is Python
         return False
     if second := HEADER.search(scanner.text, scanner.position) or MLIR_LINE.search(scanner.text, scanner.position):
         raise scanner.error(SECOND_MODULE, second.start(1))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from fusion.inputs.forms import Form
 from fusion.inputs.mlir_faults import Refusal
+from fusion.inputs.mlir_resources import with_elided_constants
 
 _MOST_MEMORY = 1500 * 2**20
 _DIAGNOSTIC = re.compile(r'(?:(?<![^ ])-|"-"):(\d+):(\d+): (?:error: )?(.*)|error: (.*)')
@@ -47,7 +48,7 @@ def _mlir_to_text(source: bytes) -> str:
     except RuntimeError:
         from fusion.inputs.mlir_cleanup import cleaned  # it imports JAX, a second's wait that JAX's own files skip
 
-        return stablehlo_to_text(cleaned(source))
+        return with_elided_constants(stablehlo_to_text(cleaned(source)))
 
 
 def _complaint(error: str) -> Complaint:

@@ -4,8 +4,8 @@ import re
 from enum import StrEnum
 
 HEAD_BYTES = 2**20  # enough to get past any header comment
+MLIR_BYTECODE = b"ML\xefR"
 
-_MLIR_BYTECODE = b"ML\xefR"
 _LEAD = rb"(?:\xef\xbb\xbf)?(?:\s++|//[^\r\n]*+|/\*.*?\*/)*+"
 _HLO_TEXT = re.compile(_LEAD + rb"HloModule\b", re.DOTALL)
 _MLIR_TEXT = re.compile(
@@ -30,7 +30,7 @@ def form_of(data: bytes) -> Form | None:
         return Form.HLO_TEXT
     if _MLIR_TEXT.match(head):
         return Form.STABLEHLO_TEXT
-    if head.startswith(_MLIR_BYTECODE):
+    if head.startswith(MLIR_BYTECODE):
         return Form.STABLEHLO_BYTECODE
     return Form.PROTO if _is_message(head) else None
 

@@ -8,7 +8,9 @@ from typing import Any
 from jax.extend.mlir import ir as _ir
 from jax.interpreters.mlir import make_ir_context
 
+from fusion.inputs.forms import MLIR_BYTECODE
 from fusion.inputs.mlir_faults import DYNAMIC_TYPE, Refusal, dynamic_shape, missing_dialect
+from fusion.inputs.mlir_resources import LEFT_OUT, with_resources_inline
 
 ir: Any = _ir  # JAX re-exports it with a star, which hides its names from mypy
 
@@ -21,7 +23,7 @@ def cleaned(source: bytes) -> bytes:
     """The bytecode of the same program. Raises Refusal for what XLA cannot take, and MLIRError if it does not parse."""
     with make_ir_context() as context, ir.Location.unknown():
         context.allow_unregistered_dialects = True
-        outermost = ir.Module.parse(source)
+        outermost = ir.Module.parse(with_resources_inline(source))
         module = outermost.operation
         while len(inner := _children(module)) == 1 and inner[0].name == "builtin.module":
             module = inner[0]
@@ -32,6 +34,8 @@ def cleaned(source: bytes) -> bytes:
         for operation in _walk(module):
             _check(operation)
             _drop_foreign_attributes(operation)
+        if not source.startswith(MLIR_BYTECODE):  # whose resources have data that we cannot reach
+            _stand_in_for_left_out(module)
         written = io.BytesIO()
         module.write_bytecode(written)
     return written.getvalue()
@@ -87,6 +91,20 @@ def _check(operation: Any) -> None:
             raise Refusal(missing_dialect(dialect), f"{dialect}.")
         if dynamic := DYNAMIC_TYPE.search(written):
             raise Refusal(dynamic_shape(dynamic[0]), dynamic[0])
+
+
+def _stand_in_for_left_out(module: Any) -> None:
+    constants = [operation for operation in _walk(module) if operation.name.endswith(".constant")]
+    for number, constant in enumerate(constants):
+        value = constant.attributes["value"]
+        if not isinstance(value, ir.DenseElementsAttr) and str(value).startswith("dense_resource<"):
+            # The number keeps two of them from being merged as equal.
+            strings = {"call_target_name": LEFT_OUT, "backend_config": str(number)}
+            attributes = {name: ir.StringAttr.get(text) for name, text in strings.items()}
+            with ir.InsertionPoint(constant):
+                call = ir.Operation.create("stablehlo.custom_call", [constant.result.type], attributes=attributes)
+            constant.result.replace_all_uses_with(call.result)
+            constant.erase()
 
 
 def _foreign_dialect(written: str) -> str | None:

@@ -15,7 +15,7 @@ _RESTATED = {
     r"no custom assembly form|^expected attribute value": _OLDER,
     r"is unknown": f"{{complaint}} to {{reader}}; if the file is newer, {_BRING_HLO}",
     r"unregistered operation": f"{{reader}} finds the {{complaint}}; if the file is newer, {_BRING_HLO}",
-    r"Only dense elements attr": "the values of this constant were left out when it was printed; save it in full",
+    r"Only dense elements attr": "XLA cannot read a constant that is stored this way; save the module as text",
     r"location alias was never defined": "the #loc lines at the end are missing; save them too, or drop debug_info",
     r"requires module with `main`": "this module has no function; save the whole program",
     r"^unexpected character": "this character is no part of MLIR; remove it, and any colour codes or notes in the text",

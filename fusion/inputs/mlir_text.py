@@ -9,7 +9,7 @@ _TOKEN = re.compile(r'"(?:[^"\\\n]++|\\.)*+"?|//[^\n]*+|[(){}]|\n\s*+')
 # What may start a line outside all brackets. The last three are faults, which MLIR should get to report.
 _TOP_LEVEL = re.compile(
     r'//|[#!][\w.$]++\s*+=|"\w++\.\w++"\(|(?:\w++\.\w++|func)\s++(?:\w++\s++)?@'
-    r"|loc\(|attributes\s*+\{|->|\{|\}|%\w|return %"
+    r'|loc\(|attributes\s*+\{|->|\{(?!")|\}|%\w|return %'
 )
 _QUOTE_OR_FENCE = re.compile(r"""[ \t]*+(?:["'`]|\)")""")
 

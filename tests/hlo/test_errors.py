@@ -15,7 +15,7 @@ MUTUAL = "f { y = f32[] call(), to_apply=^g }\ng { y = f32[] call(), to_apply=f 
 # A `^` marks where the error must point.
 SYNTAX = {
     "empty": ("^", "the file is empty"),
-    "only comments": ("^// nothing\n\n", "the file is empty"),
+    "only comments": ("^// nothing\n\n", "every line is a comment"),
     "prose": ("^Dear reader, this is no program.", "not HLO text"),
     "python": ("^def f(x):\n  return x", "not HLO text"),
     "json": ('^{"a": 1}', "not HLO text"),

@@ -166,4 +166,5 @@ def test_corpus_forms(request):
     for path in optimized:
         report = fusion.explain(fusion.load(path))
         assert report.optimized and not report.fusions, path
-        assert [missed.code for missed in report.missed] == ["already-split"] * 4, path
+        assert {missed.code for missed in report.missed} == {"already-split"}, path
+        assert sum(missed.opcode == "reduce" for missed in report.missed) == 4, path

@@ -5,7 +5,7 @@ import re
 import pytest
 
 import fusion
-from fusion.inputs.convert_child import _complaint
+from fusion.inputs.convert_child import _complaint, _mlir_to_text
 from fusion.inputs.mlir_cleanup import cleaned
 from fusion.inputs.mlir_faults import Refusal, restated
 from fusion.runtime.jaxlib_internals import stablehlo_to_text
@@ -45,6 +45,7 @@ def shapes(parsed):
 AROUND = {
     "a report": f"It fails (see below:\n```mlir\n{MODULE.replace(' = ', chr(0xA0) + '= ')}\n```\nAny ideas? }}",
     "a python string": f'text = """#loc = loc("a.py":1:1)\n{MODULE} loc(#loc)"""\nprint(text)',
+    "code before and JSON after": f'```python\n#mode = "fast"\n```\n```\n{MODULE}\n{{"status": 1}}\n```',
     "no module and no main": f"Before:\n{RENAMED}\n\nThat is all.",
 }
 
@@ -70,6 +71,18 @@ def test_mlir_from_other_tools(way):
     assert shapes(fusion.parse(stablehlo_to_text(cleaned(UNTIDY[way].encode())))) == [[4, 8]]
 
 
+def test_a_resource_gives_its_values_and_one_left_out_is_elided_as_in_hlo():
+    weights = "".join(
+        f"%{name} = stablehlo.constant dense_resource<{resource}> : tensor<2xf32>\n"
+        for name, resource in {"a": "saved", "b": "__elided__", "c": "__elided__", "d": "cut_off"}.items()
+    )
+    four = ", ".join(["tensor<2xf32>"] * 4)
+    text = f"func.func @main() -> ({four}) {{\n{weights}return %a, %b, %c, %d : {four}\n}}\n"
+    text += '{-#\ndialect_resources: {\nbuiltin: {\nsaved: "0x040000000000803F000000C0"\n}\n}\n#-}'
+    results = fusion.parse(_mlir_to_text(text.encode())).entry.results
+    assert [each.literal for each in results] == ["{1, -2}", "{...}", "{...}", "{...}"] and len(set(results)) == 4
+
+
 UNREADABLE = {
     "dialect 'tosa'.*bring": MODULE.replace("stablehlo.divide", "tosa.div"),
     "dialect 'tf'.*bring": MODULE.replace(DIVIDE, '"tf.Neg"(%x) : (tensor<4x8xf32>) -> tensor<4x8xf32>'),
@@ -80,7 +93,6 @@ UNREADABLE = {
     "older syntax.*broadcast_dimensions": MODULE.replace(
         BROADCAST, '"stablehlo.broadcast_in_dim"(%total) {broadcast_dimensions = dense<0> : tensor<1xi64>}'
     ),
-    "left out.*in full": MODULE.replace("dense<0.0>", "dense_resource<__elided__>"),
     "no part of MLIR.*colour codes": MODULE.replace("return", "\x1b[32mreturn"),
     "#loc lines": f"{MODULE} loc(#loc7)",
     "@share, @other.*@main": f"{RENAMED}\nfunc.func @other() {{ return }}",
@@ -115,6 +127,11 @@ def test_a_fault_in_pasted_mlir_has_the_files_own_line(load, cause):
 
 def test_hlo_without_a_header_after_a_label(load):
     assert shapes(load("The fusion is:\n" + diamond().removeprefix("HloModule test") + "(from a dump)")) == [[4, 8]]
+
+
+@pytest.mark.parametrize("line", ["result = run(module)", "shape = (4, 8)", "first = results[0]"])
+def test_python_after_hlo_is_no_instruction(load, line):
+    assert shapes(load(f"{diamond()}\n{line}\n")) == [[4, 8]]
 
 
 def test_mlir_in_the_comments_of_hlo_is_a_comment(load):
