@@ -9,6 +9,7 @@ import jax
 import jax.extend.core as jex
 
 from fusion.hlo.ir import post_order
+from fusion.jax_api.closed_bodies import record_closed_bodies
 from fusion.jax_api.flatten import Atom, flatten
 from fusion.jax_api.liveness import Liveness
 from fusion.jax_api.options import Options
@@ -53,6 +54,7 @@ class Substitution:
 
     def _within(self, equation: jex.JaxprEqn) -> jex.JaxprEqn:
         if equation.primitive.name not in _WITH_BODIES or jax_internals.is_placed(equation):
+            record_closed_bodies(self.plan, equation)
             return equation
 
         def visit(value: Any) -> Any:

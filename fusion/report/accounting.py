@@ -35,7 +35,16 @@ def all_missed(plan: FusionPlan) -> list[Missed]:
         if left := [i for i in computation.instructions if reduces(i) and i not in known]:
             users = computation.users()
             others += [Missed(i, split.get(i) or _obstacle(i, users)) for i in left]
-    return [*plan.missed, *others]
+    return [*map(_unless_unbounded, plan.missed), *others]
+
+
+def _unless_unbounded(missed: Missed) -> Missed:
+    """A dimension written `?` counts as 0, which the matcher takes for an empty array."""
+    instruction = missed.instruction
+    if missed.obstacle.code != RemarkCode.EMPTY or "?" not in (shape := reduced_array(instruction).shape).dynamic_dims:
+        return missed
+    reason = f"{shape.without_layout()} is a dynamic shape, and kernels need every size"
+    return Missed(instruction, Obstacle(RemarkCode.UNSUPPORTED_OP, reason, instruction))
 
 
 def _obstacle(instruction: Instruction, users: Mapping[Instruction, list[Instruction]]) -> Obstacle:

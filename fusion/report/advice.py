@@ -69,7 +69,7 @@ def _for_unsupported(blocker: Instruction, device: Device) -> str | None:
         return "write that step in jax.numpy, or move it out of the normalisation"
     shapes = [value.shape for value in (blocker, *blocker.operands)]
     if any(shape.dynamic_dims for shape in shapes):
-        return "pad to a static shape, and mask the padding"
+        return "export the program with fixed sizes, or pad to one and mask the padding"
     if any(shape.layout_details for shape in shapes):
         return EARLIER_DUMP
     if any(shape.dtype in dtypes.COMPLEX for shape in shapes):

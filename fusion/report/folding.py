@@ -12,6 +12,7 @@ from fusion.hlo.names import stem
 from fusion.match.remarks import Missed, RemarkCode
 from fusion.report.entries import FusionEntry, MissedEntry
 from fusion.report.report import Report
+from fusion.report.surroundings import Surroundings
 
 Entry = TypeVar("Entry")
 
@@ -49,11 +50,20 @@ def fold_fusions(report: Report) -> list[Group[FusionEntry]]:
 
 def fold_missed(report: Report) -> list[Group[MissedEntry]]:
     """Missed diamonds first, and of those the most frequent."""
+    surroundings = Surroundings(report._plan.computations)
+
+    def steps(m: MissedEntry, missed: Missed) -> Hashable:
+        """Of the diamond that it would have been."""
+        if not is_missed_diamond(m) or m.code == RemarkCode.ALREADY_SPLIT:
+            return None
+        shown, roles = surroundings.of(missed)
+        return tuple((i.opcode, i.shape) for i in shown if "operand" not in roles.get(i, ()))
 
     def likeness(m: MissedEntry, missed: Missed) -> Hashable:
         read = tuple((operand.opcode, operand.shape) for operand in missed.instruction.operands)
         reason = " ".join(word for word in _NAME.sub("", m.reason).split() if word not in (m.instruction, m.blocker))
-        return m.code, m.source, _operation(missed.instruction), read, m.blocker_opcode, m.blocker_source, reason
+        blocker = m.blocker_opcode, m.blocker_source
+        return m.code, m.source, _operation(missed.instruction), read, steps(m, missed), blocker, reason
 
     groups = _fold(report.missed, map(likeness, report.missed, report._plan.missed))
     return sorted(groups, key=lambda group: (not is_missed_diamond(group.first), -group.count))

@@ -2,6 +2,7 @@
 
 import html
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from fusion.emit.emitter import emit_kernel
@@ -85,7 +86,7 @@ class Sections:
         places = "".join(map(self._place, sorted(set(filter(None, sources.values())), key=file_and_line)))
         lines = "".join(
             f'<div class="{"blocker" if "blocker" in picture.roles.get(i, ()) else ""}" data-name="{escaped(i.name)}" '
-            f'data-source="{escaped(sources[i] or "")}">{escaped(_shortened(print_instruction(i)))}</div>'
+            f'data-source="{escaped(sources[i] or "")}">{escaped(_hlo_line(i))}</div>'
             for i in picture.instructions
         )
         panes = _pane("source", "Source", places) if places else ""
@@ -125,6 +126,12 @@ def _pane(css_class: str, title: str, content: str) -> str:
     """The title lies outside what scrolls, so that it covers nothing."""
     scrolled = f'<div class="scrolled" tabindex="0" role="region" aria-label="{title}">{content}</div>'
     return f'<div class="pane {css_class}"><h3>{title}</h3>{scrolled}</div>'
+
+
+def _hlo_line(instruction: Instruction) -> str:
+    """Without the number that tells opaque instructions apart under `fusion.jit`."""
+    attributes = {key: value for key, value in instruction.attributes.items() if key != "equation"}
+    return _shortened(print_instruction(replace(instruction, attributes=attributes)))
 
 
 def _shortened(text: str) -> str:

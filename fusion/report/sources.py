@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 _MOST_FOLDERS = 8  # of a path, that are tried beside the input
+_FUNCTION = re.compile(r"^[\w<>]+@")  # PyTorch/XLA writes `forward@model.py`
 
 
 class Quote(NamedTuple):
@@ -16,7 +17,7 @@ class Quote(NamedTuple):
 
 def quote(source: str, folder: str | None) -> Quote:
     """`folder` holds the input. No file but a Python one is opened, whatever the input names."""
-    file, number = file_and_line(source)
+    file, number = file_and_line(_FUNCTION.sub("", source))
     if not file.endswith(".py"):
         return Quote(remark="not a Python file")
     for path, is_guess in _places(file, folder):

@@ -90,7 +90,8 @@ def reduction_text(missed: MissedEntry) -> str:
         return f"{missed.instruction}, a convolution of {shape_text(missed)}"
     axes = f"{'axis' if len(missed.axes) == 1 else 'axes'} {','.join(map(str, missed.axes))}"
     kind = "" if missed.opcode == "reduce" else f"a {missed.opcode} "
-    return f"{missed.instruction}, {kind}over {axes if missed.axes else 'no axis'} of {shape_text(missed)}"
+    over = f"over {axes} " if missed.axes else "" if kind else "over no axis "
+    return f"{missed.instruction}, {kind}{over}of {shape_text(missed)}"
 
 
 def source_text(source: str | None) -> str:

@@ -133,6 +133,27 @@ def test_a_placed_reduction_is_listed_under_jit():
     assert [(entry.code, entry.axes) for entry in report.missed] == [("annotated", [1])]
 
 
+def placed_call(x, ids):
+    with set_xla_metadata(mine="1"):
+        return jax.jit(lambda x: x / x.sum(1, keepdims=True))(x)
+
+
+def solved(x, ids):
+    return lax.custom_linear_solve(lambda v: v * v.max(), x, lambda _, v: v / v.sum(1, keepdims=True), symmetric=True)
+
+
+@pytest.mark.parametrize(("function", "code"), [(placed_call, "annotated"), (solved, "nested")])
+def test_a_reduction_in_a_body_that_stays_closed_is_listed_under_jit(function, code):
+    report = fusion.jit(function, device="sm_90").explain(jnp.ones((6, 8)), 0)
+    assert [(entry.code, entry.axes) for entry in report.missed] == [(code, [1])] and report.to_html()
+
+
+def test_an_unbounded_dimension_is_not_taken_for_an_empty_one():
+    [missed] = fusion.explain(fusion.parse(diamond().replace("[4", "[?"))).missed
+    assert missed.code == "unsupported-op" and "f32[?,8] is a dynamic shape" in missed.reason
+    assert "fixed sizes" in missed.advice
+
+
 def test_a_fusion_has_the_type_of_its_row():
     beside = diamond().replace("x = f32[4,8] parameter(0)", "bits = u32[4,8] parameter(1) x = f32[4,8] parameter(0)")
     beside = (

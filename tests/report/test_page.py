@@ -94,6 +94,16 @@ def test_only_fusions_that_compute_the_same_are_folded_and_their_row_lists_them(
     assert "triton_normalization (total.0), triton_normalization.2 (total.2)" in page_of(text).text
 
 
+def test_only_missed_diamonds_with_the_same_steps_are_folded():
+    blocked = re.sub(
+        r"(spread\.\d) = (\S+) broadcast\((total\.\d)\)",
+        r"b\3 = f32[4] opt-barrier(\3) \1 = \2 broadcast(b\3)",
+        layers(8, 8, 8),
+    )
+    assert "opt-barrier" in blocked and counts(blocked) == ["3"]
+    assert counts(blocked.replace("divide(x.1", "subtract(x.1")) == ["2", "1"]
+
+
 def graphs(report):
     """For each section: the classes of its boxes, its edges, and each line of its HLO as (opcode, operands)."""
     for section in report.to_html().split("<section")[1:]:
@@ -163,6 +173,7 @@ def test_a_reduction_that_is_a_result_is_drawn_as_both():
     [
         ("src/net.py", "y = norm(x)"),
         ("/another/machine/src/net.py", "y = norm(x)from the file of this name beside the input"),
+        ("forward@src/net.py", "y = norm(x)"),
         ("lost.py", "lost.py:1file not found, here or beside the input"),
         ("empty.py", "the file has changed"),
     ],
