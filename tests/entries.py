@@ -11,9 +11,10 @@ from fusion.hlo.builder import Builder
 from fusion.hlo.ir import post_order
 from fusion.hlo.literals import format_scalar
 from fusion.hlo.shape import Shape
-from fusion.region.axes import COLUMN, ROW, Digit, Space
+from fusion.region.axes import COLUMN, ROW, Digit
 from fusion.region.region import Region
-from fusion.schedule.schedule import Kind, Schedule, Tile
+from fusion.schedule.schedule import Schedule
+from fusion.schedule.tiling import Kind, Tile, Tiling
 from fusion.target import table
 from fusion.target.devices import get_device
 from fusion.target.support import is_triton_supported_instruction
@@ -69,11 +70,11 @@ class Entries:
         builder = Builder(instruction.name for instruction in self.builder.instructions)
         builder.instructions += post_order([*self.parameters, *results], lambda value: value.operands)
         maps = {instruction.name: _MAPS[instruction.shape.rank] for instruction in builder.instructions}
-        return Region(Space(*DIMS), builder.build("entries", builder.tuple_of(results)), maps)
+        return Region(builder.build("entries", builder.tuple_of(results)), maps)
 
 
 def kernel_of(region, device, tile):
-    return emit_kernel("entries", region, Schedule(Kind.RESIDENT, (tile,)), device)
+    return emit_kernel("entries", Schedule.of(region, device, Tiling(Kind.RESIDENT, (tile,))))
 
 
 def _constants(dtype):

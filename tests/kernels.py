@@ -15,10 +15,12 @@ from fusion.passes.inline import inline
 from fusion.passes.simplify import simplify
 from fusion.plan.fuse import fuse
 from fusion.plan.plan import FusionPlan
+from fusion.plan.planner import Planner
+from fusion.plan.settings import Settings
 from fusion.runtime.arrays import from_storage, to_storage
 from fusion.runtime.interpret import interpret
 from fusion.runtime.xla import compile_reference
-from fusion.schedule.schedule import Kind
+from fusion.schedule.tiling import Kind
 
 KINDS = tuple(Kind)
 
@@ -27,8 +29,8 @@ def lowered(function, *arguments):
     return fusion.parse(jax.jit(function, keep_unused=True).lower(*arguments).as_text("hlo"))
 
 
-def kernel_of(fused, device=None):
-    return emit_kernel(fused.pattern, fused.region, fused.schedule, device or fusion.get_device())
+def kernel_of(fused):
+    return emit_kernel(fused.pattern, fused.schedule)
 
 
 @dataclass
@@ -40,10 +42,13 @@ class Run:
 
 def run_fused(module, inputs, kind=None, device=None, run_kernel=None, evaluate=None, scope=DEFAULT_SCOPE):
     """XLA:CPU computes what lies between the kernels, unless `evaluate(instruction, operands)` is given."""
-    run = Run(FusionPlan(device or fusion.get_device(), forced_kind=kind, scope=scope))
-    entry = fuse(simplify(inline(module)), run.plan).entry
+    planner, module = (
+        Planner(Settings(device or fusion.get_device(), scope, forced_kind=kind)),
+        simplify(inline(module)),
+    )
+    run, entry = Run(planner.plan), fuse(module, planner.add_module(module)).entry
     values = dict(zip(entry.parameters, map(np.asarray, inputs), strict=True))
-    kernels = {fused.name: kernel_of(fused, run.plan.device) for fused in run.plan.fusions}
+    kernels = {fused.name: kernel_of(fused) for fused in run.plan.fusions}
 
     def known(wanted):
         missing = [value for value in wanted if value not in values]

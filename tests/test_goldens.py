@@ -5,10 +5,11 @@ from pathlib import Path
 import pytest
 
 import fusion
+from fusion.cli.main import main, parse_arguments
 from fusion.plan.pipeline import plan_module
 from fusion.runtime.interpret import interpret
 from fusion.runtime.verify import verify_plan
-from fusion.schedule.schedule import Kind
+from fusion.schedule.tiling import Kind
 from tests.kernels import kernel_of
 from tests.modules import assert_same_values
 from tests.products.checks import EVERYTHING
@@ -53,4 +54,16 @@ def test_the_kernels_verify(name):
 )
 def test_the_emitted_source(name, kind, golden):
     found = plan_module(load(name), DEVICE, kind, EVERYTHING).fusions[0]
-    golden(FIXTURES / f"{name}.{kind}.golden.txt", kernel_of(found, DEVICE).source)
+    source = kernel_of(found).source
+    golden(FIXTURES / f"{name}.{kind}.golden.txt", source)
+    assert max(map(len, source.splitlines())) <= 120
+
+
+@pytest.mark.parametrize("stage", ["region", "schedule", "kernel"])
+@pytest.mark.parametrize("name", ["softmax", "rms_norm_backward", "causal_attention", "grouped_convolution"])
+def test_the_printed_stages(name, stage, golden, capsys):
+    assert (
+        main(parse_arguments(["fusion", "emit", str(FIXTURES / f"{name}.hlo"), "--convolutions", "--stage", stage]))
+        == 0
+    )
+    golden(FIXTURES / "stages" / f"{name}.{stage}.golden.txt", capsys.readouterr().out)

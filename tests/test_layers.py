@@ -15,6 +15,7 @@ LAYERS = [
     "passes",
     "match",
     "schedule",
+    "kernel",
     "plan",
     "emit",
     "runtime",

@@ -13,7 +13,7 @@ from fusion.passes.simplify import simplify
 from fusion.plan.pipeline import plan_module
 from fusion.runtime.arrays import numpy_dtype
 from fusion.runtime.compile import compile_launch
-from fusion.schedule.schedule import Kind
+from fusion.schedule.tiling import Kind
 from tests.graphs import BINARY, UNARY, DotGraph, Graph, assert_values
 from tests.kernels import KINDS, kernel_of, run_fused
 
@@ -72,7 +72,7 @@ def assert_final_diamond_fuses(graph, message):
 )
 def test_random_graphs_compile(seed, kind, dtype, device):
     module, device = fusion.parse(str(Graph(seed).module).replace("f64", dtype)), fusion.get_device(device)
-    kernels = [kernel_of(fused, device) for fused in plan_module(module, device, Kind(kind)).fusions]
+    kernels = [kernel_of(fused) for fused in plan_module(module, device, Kind(kind)).fusions]
     assert kernels
     for kernel in kernels:
         for launch in kernel.launches:

@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from fusion.cli.common import add_file, chosen_device, chosen_scope
@@ -11,14 +12,28 @@ from fusion.emit.emitter import emit_kernel
 from fusion.emit.kernel import Kernel
 from fusion.hlo.errors import FusionError
 from fusion.inputs.load import load
+from fusion.kernel.lower import lower
+from fusion.kernel.printer import print_kernel
 from fusion.plan.pipeline import plan_module
+from fusion.plan.plan import Fusion
+from fusion.region.printer import print_region
+from fusion.schedule.printer import print_schedule
 from fusion.target.devices import Device, is_nvidia
+
+# The stages that need no Triton, each with the ending of its file name.
+_PRINTERS: dict[str, tuple[str, Callable[[Fusion], str]]] = {
+    "region": (".region.txt", lambda fusion: print_region(fusion.region)),
+    "schedule": (".schedule.txt", lambda fusion: print_schedule(fusion.schedule)),
+    "kernel": (".kernel.txt", lambda fusion: print_kernel(lower(fusion.pattern, fusion.schedule))),
+    "python": (".py", lambda fusion: emit_kernel(fusion.pattern, fusion.schedule).source),
+}
+_STAGES = (*_PRINTERS, "ttir", "asm")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_file(parser)
     parser.add_argument("-o", "--output", type=Path, metavar="DIR", help="write one file per fusion")
-    parser.add_argument("--stage", choices=("python", "ttir", "asm"), default="python", help="asm is PTX or AMDGCN")
+    parser.add_argument("--stage", choices=_STAGES, default="python", help="kernel is our IR; asm is PTX or AMDGCN")
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -26,13 +41,17 @@ def run(arguments: argparse.Namespace) -> int:
     fusions = plan_module(load(arguments.file), device, scope=chosen_scope(arguments)).fusions
     if not fusions:
         print("Nothing fuses; `fusion explain` says why.", file=sys.stderr)
-    stages: dict[str, dict[str, str]] = {}  # identical layers compile once
+    compiled: dict[str, dict[str, str]] = {}  # identical layers compile once
     files: dict[str, str] = {}
     for fusion in with_progress(fusions, len(fusions), "emitting"):
-        kernel = emit_kernel(fusion.pattern, fusion.region, fusion.schedule, device)
-        if kernel.source not in stages:
-            stages[kernel.source] = _texts(kernel, arguments.stage, device)
-        files |= {fusion.name.replace(".", "_") + ending: text for ending, text in stages[kernel.source].items()}
+        if arguments.stage in _PRINTERS:
+            ending, printer = _PRINTERS[arguments.stage]
+            texts = {ending: printer(fusion)}
+        elif (kernel := emit_kernel(fusion.pattern, fusion.schedule)).source in compiled:
+            texts = compiled[kernel.source]
+        else:
+            texts = compiled[kernel.source] = _compiled_texts(kernel, arguments.stage, device)
+        files |= {fusion.name.replace(".", "_") + ending: text for ending, text in texts.items()}
     if not arguments.output:
         comment = "#" if arguments.stage == "python" else "//"
         print("\n".join(f"{comment} {name}\n{text}" for name, text in files.items()), end="")
@@ -48,10 +67,8 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _texts(kernel: Kernel, stage: str, device: Device) -> dict[str, str]:
-    """By the ending of their file names. A compiled stage has a text for each launch."""
-    if stage == "python":
-        return {".py": kernel.source}
+def _compiled_texts(kernel: Kernel, stage: str, device: Device) -> dict[str, str]:
+    """One for each launch, by the ending of its file name."""
     from fusion.runtime.compile import compile_launch  # imports Triton
 
     suffix = "ttir" if stage == "ttir" else "ptx" if is_nvidia(device) else "amdgcn"

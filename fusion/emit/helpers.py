@@ -1,6 +1,7 @@
 """Triton functions that a kernel's source includes when it calls them."""
 
-import re
+import ast
+from collections.abc import Set
 
 _SOURCE = '''
 @triton.jit
@@ -22,12 +23,6 @@ def _maximum(a, b):
 @triton.jit
 def _minimum(a, b):
     return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)
-
-
-@triton.jit
-def _finite_peak(running_max):
-    """Not -inf, or a block of nothing but -inf would give -inf - -inf."""
-    return _maximum(running_max, tl.full((), -3.4028234663852886e38, tl.float32))
 
 
 @triton.jit
@@ -155,10 +150,9 @@ def _round_tf32(x):
 
 
 @triton.jit
-def _unless_wrapped(low, high, least, greatest):
-    """The bounds of an integer, or none if it may have left its type's range."""
-    is_inside = (low >= least) & (high <= greatest)
-    return tl.where(is_inside, low, float("-inf")), tl.where(is_inside, high, float("inf"))
+def _tanh_instruction(x, NAME: tl.constexpr, REGISTER: tl.constexpr, PACK: tl.constexpr):
+    """One of NVIDIA's approximations. It takes PACK elements in one register."""
+    return tl.inline_asm_elementwise(NAME + " $0, $1;", "=" + REGISTER + "," + REGISTER, [x], x.dtype, True, PACK)
 
 
 @tl.core.extern
@@ -169,14 +163,21 @@ def _v_tanh(x, _semantic=None):
     return tl.core.extern_elementwise("", "", [x], overloads, is_pure=True, _semantic=_semantic)
 '''
 
-_MENTION = re.compile(r"(?<![\w.])_[a-z]\w*")
-_HELPERS = {_MENTION.findall(text)[0]: text for text in _SOURCE.strip().split("\n\n\n")}
+
+def _definition(text: str) -> tuple[str, str, set[str]]:
+    """A helper's name, its text, and the names that it uses."""
+    (function,) = ast.parse(text).body
+    assert isinstance(function, ast.FunctionDef)
+    return function.name, text, {node.id for node in ast.walk(function) if isinstance(node, ast.Name)}
 
 
-def helpers_for(source: str) -> list[str]:
-    """The helpers that `source` uses, directly or through each other."""
-    needed = set(_MENTION.findall(source))
-    for name, text in reversed(_HELPERS.items()):  # each calls only earlier ones
+_HELPERS = [_definition(text) for text in _SOURCE.strip().split("\n\n\n")]
+
+
+def helpers_for(names: Set[str]) -> list[str]:
+    """The source of the helpers among `names`, and of those that they call."""
+    needed = set(names)
+    for name, _, used in reversed(_HELPERS):  # each calls only earlier ones
         if name in needed:
-            needed.update(_MENTION.findall(text))
-    return [text for name, text in _HELPERS.items() if name in needed]
+            needed |= used
+    return [text for name, text, _ in _HELPERS if name in needed]

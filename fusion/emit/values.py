@@ -1,72 +1,205 @@
-"""Giving a region's instructions variables, each after those that it needs."""
+"""The expressions of the kernel IR as Triton's. They are built as Python's syntax trees, which know precedence."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterable
+import ast
+import math
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
 
-from fusion.emit import operations
-from fusion.emit.body import Body
-from fusion.hlo import opcodes, reducers
-from fusion.hlo.ir import Instruction, post_order
-from fusion.hlo.literals import uniform_value
-from fusion.region.axes import Digits
+from fusion.emit.operations import conversion, template_of
+from fusion.emit.types import triton_type
+from fusion.hlo import dtypes
+from fusion.hlo.literals import Scalar, is_negative_zero
+from fusion.kernel.expressions import (
+    COMPARISONS,
+    INDEX,
+    TRUE,
+    WIDE_INDEX,
+    Broadcast,
+    Buffer,
+    Constant,
+    Dot,
+    Elementwise,
+    Expression,
+    Load,
+    ProgramId,
+    Range,
+    Reduce,
+    Reshape,
+    Size,
+    Transpose,
+    Variable,
+    constant,
+    size_in,
+)
+from fusion.kernel.ir import Config
+from fusion.target.devices import Device
+
+# Beside a tensor, these operations give a plain number that tensor's type.
+_TAKE_LITERALS = frozenset({"add", "subtract", "multiply", "divide", "maximum", "minimum", "select", *COMPARISONS})
+_EVICTION = {None: "", True: ", eviction_policy='evict_last'", False: ", eviction_policy='evict_first'"}
 
 
-class Values(ABC):
-    def __init__(self, body: Body) -> None:
-        self.body, self.code, self.setting, self._region = body, body.code, body.setting, body.setting.region
-        self.variables: dict[Instruction, str] = {}
+class ValuePrinter:
+    """Takes expressions and gives syntax trees. It notes the helpers and the named constants that they use.
 
-    def compute(self, values: Iterable[Instruction]) -> None:
-        """Give each value a variable, and what it needs too, unless it has one."""
-        for value in self.missing(values):
-            if value not in self.variables:  # finishing a reduction may have computed it meanwhile
-                self.variables[value] = self._define(value)
+    `select(in_columns, x, -inf)` becomes `tl.where(in_columns, x, float('-inf'))`.
+    """
 
-    def __getitem__(self, value: Instruction) -> str:
-        self.compute([value])
-        return self.variables[value]
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self.configs: Sequence[Config] = ()  # of the function that is being printed
+        self.globals: set[str] = set()  # the helpers and modules that the templates have named
+        self.constants: dict[str, Scalar] = {}
 
-    def missing(self, values: Iterable[Instruction]) -> list[Instruction]:
-        def unknown(candidates: Iterable[Instruction]) -> list[Instruction]:
-            return [value for value in candidates if value not in self.variables]
+    def tree(self, value: Expression) -> ast.expr:
+        match value:
+            case Variable():
+                return ast.Name(value.name)
+            case Constant():
+                return self._full(value, ())
+            case ProgramId():
+                return self.filled("tl.program_id(0)")
+            case Range():
+                lanes = ", ".join(":" if axis == value.axis else "None" for axis in range(len(value.shape)))
+                subscript = f"[{lanes}]" if len(value.shape) > 1 else ""
+                return self.filled(f"tl.arange(0, x){subscript}", self.size(value.shape[value.axis]))
+            case Elementwise():
+                return self._elementwise(value)
+            case Broadcast(operands=(Constant() as filling,)):
+                return self._full(filling, value.shape)
+            case Broadcast():
+                return self.filled("tl.broadcast_to(x, y)", self.tree(value.operands[0]), self._shape(value.shape))
+            case Reshape():
+                return self._reshape(value)
+            case Transpose():
+                return self.filled("tl.trans(x)", self.tree(value.operands[0]))
+            case Reduce():
+                return self._reduce(value)
+            case Dot():
+                # Triton's default for f32 is TF32, so the precision is always given.
+                precision = "tf32" if value.compute_type == "tf32" else "ieee"
+                operands = "x, y, z" if len(value.operands) == 3 else "x, y"
+                return self.filled(
+                    f"tl.dot({operands}, input_precision='{precision}')", *map(self.tree, value.operands)
+                )
+            case Load():
+                return self._load(value)
+        raise AssertionError(f"no rule prints {value}")
 
-        return list(post_order(unknown(values), lambda value: unknown(self._dependencies(value))))
+    def size(self, size: Size) -> ast.expr:
+        """A side of a tile or the bound of a loop, where a number has to stay a plain number."""
+        if isinstance(size, Constant):
+            return self._literal(size)
+        return self.tree(size) if isinstance(size, Expression) else ast.Constant(size)
 
-    def with_initial_value(self, reduce: Instruction, folded: str) -> str:
-        if reducers.starts_neutral(reduce):
-            return folded
-        folded, combiner = self.code.define(reduce.name, folded), reducers.combiner_of(reduce)
-        return self.setting.operations.apply(combiner, reduce.shape.dtype, self[reduce.operands[1]], folded)
+    def address(self, buffer: Buffer, offset: Expression) -> ast.expr:
+        pointer = ast.Name(buffer.name)
+        return pointer if offset == constant(0, INDEX) else self.filled("x + y", pointer, self.size(offset))
 
-    @abstractmethod
-    def index(self, digits: Digits) -> str:
-        """The number that these digits spell; empty for none."""
+    def filled(self, template: str, *operands: ast.expr) -> ast.expr:
+        """The template, with the operands in place of `x`, `y` and `z`."""
+        tree, names = _parsed(template)
+        self.globals |= names
+        return _substituted(tree, dict(zip("xyz", operands, strict=False)))
 
-    @abstractmethod
-    def _load(self, parameter: Instruction) -> str: ...
+    def _elementwise(self, operation: Elementwise) -> ast.expr:
+        has_pairs = operation.opcode == "tanh" and all(
+            math.prod(size_in(side, config.constants) for side in operation.shape) > 1 for config in self.configs
+        )
+        has_tensor = not all(isinstance(each, Constant) for each in operation.operands[operation.opcode == "select" :])
+        takes_literals = has_tensor and operation.opcode in _TAKE_LITERALS
 
-    def _is_block(self, value: Instruction) -> bool:
-        """Whether its variable is sure to have at least two elements."""
-        return False
+        def operand(value: Expression) -> ast.expr:
+            if isinstance(value, Constant) and (value.dtype == INDEX or (takes_literals and _is_ordinary(value))):
+                return self._literal(value)
+            return self.tree(value)
 
-    def _dependencies(self, value: Instruction) -> tuple[Instruction, ...]:
-        return value.operands
+        return self.filled(template_of(operation, self._device, has_pairs), *map(operand, operation.operands))
 
-    def _define(self, value: Instruction) -> str:
-        if value.opcode in opcodes.VIEWS or value.opcode == "copy":
-            return self.variables[value.operands[0]]  # the axis maps have done the moving
-        return self.code.named(value.name, self._expression(value))
+    def _literal(self, number: Constant) -> ast.expr:
+        if number.name:
+            self.constants[number.name] = number.value
+            return ast.Name(number.name)
+        value = float(number.value) if number.dtype in dtypes.FLOATS else int(number.value)
+        return self.filled(repr(value) if math.isfinite(value) else f"float('{value}')")
 
-    def _expression(self, value: Instruction) -> str:
-        dtype = value.shape.dtype
-        if value.opcode == "parameter":
-            return self._load(value)
-        if value.opcode == "constant":
-            literal = uniform_value(value)
-            assert literal is not None, "the support table refuses other constants"
-            return operations.constant(literal, dtype)
-        if value.opcode == "iota":
-            index = self.index(self._region.map_of(value)[value.integers("iota_dimension")[0]])
-            return operations.convert(f"({index})", "index", dtype) if index else operations.constant(0, dtype)
-        operands = [self.variables[operand] for operand in value.operands]
-        return self.setting.operations.expression(value, operands, self._is_block(value))
+    def _full(self, number: Constant, shape: tuple[Size, ...]) -> ast.expr:
+        dtype = number.dtype
+        if dtype in dtypes.NARROW_FLOATS:  # Triton 3.6 has no bf16 or f8 constants
+            return self.filled(conversion("x", "f32", dtype), self._full(constant(number.value, "f32"), shape))
+        if dtype in dtypes.FLOATS and is_negative_zero(number.value):  # tl.full drops the sign of zero
+            width = dtypes.bits(dtype)
+            bits = f"tl.full(x, 1 << {width - 1}, tl.uint{width})"
+            return self.filled(f"{bits}.to({triton_type(dtype)}, bitcast=True)", self._shape(shape))
+        return self.filled(f"tl.full(x, y, {triton_type(dtype)})", self._shape(shape), self._literal(number))
+
+    def _shape(self, shape: tuple[Size, ...]) -> ast.expr:
+        return ast.Tuple([self.size(side) for side in shape])
+
+    def _reshape(self, value: Reshape) -> ast.expr:
+        (operand,) = value.operands
+        if not operand.shape:
+            return self.filled("tl.broadcast_to(x, y)", self.tree(operand), self._shape(value.shape))
+        # Inserting axes keeps the layout of the threads, where a reshape may move the data between them.
+        remaining, lanes = list(operand.shape), []
+        for side in value.shape:
+            lanes.append(":" if remaining[:1] == [side] else "None" if side == 1 else "")
+            del remaining[: lanes[-1] == ":"]
+        if all(lanes) and not remaining:
+            return self.filled(f"x[{', '.join(lanes)}]", self.tree(operand))
+        return self.filled("tl.reshape(x, y)", self.tree(operand), self._shape(value.shape))
+
+    def _reduce(self, value: Reduce) -> ast.expr:
+        (operand,), combiner = value.operands, value.combiner
+        axis = "" if value.axis is None else f", {value.axis}"
+        keep = ", keep_dims=True" if len(value.shape) == len(operand.shape) else ""
+        if value.dtype in (INDEX, WIDE_INDEX):
+            template = f"tl.{combiner[:3].replace('add', 'sum')}(x{axis}{keep})"
+        elif combiner == "add" and value.dtype in dtypes.FLOATS:
+            template = f"tl.sum(x{axis}{keep})"
+        else:  # tl.max drops NaN, and tl.sum widens small integers
+            template = f"tl.reduce(x, {value.axis}, _{combiner}{keep})"
+        return self.filled(template, self.tree(operand))
+
+    def _load(self, value: Load) -> ast.expr:
+        offset, mask, *padding = value.operands
+        extra = [] if mask == TRUE else [mask, *padding]
+        template = f"tl.load({', '.join('xyz'[: 1 + len(extra)])}{_EVICTION[value.is_read_again]})"
+        arguments = (
+            self._literal(each) if isinstance(each, Constant) and _is_zero(each) else self.tree(each) for each in extra
+        )
+        return self.filled(template, self.address(value.buffer, offset), *arguments)
+
+
+def _is_zero(number: Constant) -> bool:
+    return number.dtype in dtypes.FLOATS and number.value == 0 and not is_negative_zero(number.value)
+
+
+def _is_ordinary(number: Constant) -> bool:
+    """Whether Triton reads it as that type when it is written as a plain number."""
+    if number.dtype != "f32":
+        return number.dtype == "s32"
+    is_normal = 2.0**-126 <= abs(number.value) <= (2 - 2.0**-23) * 2.0**127
+    return is_normal or not math.isfinite(number.value) or _is_zero(number)
+
+
+@lru_cache(maxsize=4096)
+def _parsed(template: str) -> tuple[ast.expr, set[str]]:
+    """A template's tree, and the names in it."""
+    tree = ast.parse(template, mode="eval").body
+    return tree, {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+
+
+def _substituted(tree: ast.expr, operands: Mapping[str, ast.expr]) -> ast.expr:
+    def visit(node: object) -> object:
+        if isinstance(node, ast.Name):
+            return operands.get(node.id, node)
+        if isinstance(node, list):
+            return [visit(each) for each in node]
+        if isinstance(node, ast.AST):
+            return type(node)(**{field: visit(child) for field, child in ast.iter_fields(node)})
+        return node
+
+    result = visit(tree)
+    assert isinstance(result, ast.expr)
+    return result

@@ -32,6 +32,10 @@ def splat_value(instruction: Instruction) -> Scalar | None:
     return value if is_exact or value == 0 else None
 
 
+def is_negative_zero(value: Scalar | None) -> bool:
+    return value == 0 and math.copysign(1, value) < 0
+
+
 def is_elided(instruction: Instruction) -> bool:
     """Whether XLA printed the constant as `{...}`, without its data."""
     return instruction.opcode == "constant" and "..." in instruction.literal

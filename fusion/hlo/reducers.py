@@ -23,8 +23,8 @@ def combiner(instruction: Instruction) -> str | None:
 
 
 def combiner_of(reduce: Instruction) -> str:
-    """The combiner of a reduction that a region holds. On booleans, always one of the logical operations."""
-    opcode = combiner(reduce)
+    """The combiner of a reduction that a region holds. A contraction adds, and booleans get a logical operation."""
+    opcode = combiner(reduce) if reduce.opcode == "reduce" else "add"
     assert opcode, "the support table refuses other reducers"
     logical = {"add": "or", "maximum": "or", "minimum": "and", "multiply": "and"}
     return logical.get(opcode, opcode) if reduce.shape.dtype == "pred" else opcode

@@ -48,9 +48,7 @@ def run_on_explicit_mesh(
 ) -> list[jax.Array]:
     """The results have the shardings that the division gives them; the caller moves them if it wants others."""
     factors, parameters, results = Factors(region), region.body.parameters, region.body.results
-    typed = zip([*parameters, *results], [*map(jax.typeof, operands), *result_types], strict=True)
-    candidates = [(value, _MeshAxes(region, factors, value, aval.sharding)) for value, aval in typed]
-    _, division = max(candidates, key=lambda entry: precedence(region, entry[0], entry[1].counts))
+    division = _division(region, factors, [*map(jax.typeof, operands), *result_types])
     operand_specs = tuple(division.spec(factors.of_value(value)) for value in parameters)
     per_shard: Any = jax.shard_map(
         lambda *arrays: Shard(region, factors, division).run(arrays, run_kernel),
@@ -63,6 +61,18 @@ def run_on_explicit_mesh(
     inputs = zip(operands, parameters, operand_specs, strict=True)
     outputs: list[jax.Array] = per_shard(*(reshaped(x, factors.dims(v), mesh, spec) for x, v, spec in inputs))
     return outputs
+
+
+def shard_of(region: Region, types: Sequence[Any]) -> Shard:
+    """`types` are those of the operands and then of the results."""
+    factors = Factors(region)
+    return Shard(region, factors, _division(region, factors, types))
+
+
+def _division(region: Region, factors: Factors, types: Sequence[Any]) -> _MeshAxes:
+    typed = zip([*region.body.parameters, *region.body.results], types, strict=True)
+    candidates = [(value, _MeshAxes(region, factors, value, aval.sharding)) for value, aval in typed]
+    return max(candidates, key=lambda entry: precedence(region, entry[0], entry[1].counts))[1]
 
 
 def reshaped(array: jax.Array, dims: Sequence[int], mesh: Any, spec: PartitionSpec) -> jax.Array:

@@ -73,13 +73,22 @@ def jit(
     def explain(*args: Any, **kwargs: Any) -> Report:
         options.check_attached_gpu()
         traced = jax.jit(fn, **jax_jit_options).trace(*args, **kwargs).jaxpr
-        substitution = Substitution(options, devices=None)
+        substitution = Substitution(options, _device_count((args, kwargs, jax_jit_options)))
         substitution.apply(traced)
         return report_of(substitution.plan)
 
     jitted: Any = jax.jit(carried, **jax_jit_options)
     jitted.explain = explain
     return jitted
+
+
+def _device_count(arguments: Any) -> int | None:
+    """How many devices the arrays and the shardings among `arguments` span, if that is more than one."""
+    shardings = (
+        getattr(leaf, "sharding", leaf) for leaf in jax.tree.leaves(arguments) if not isinstance(leaf, jax.core.Tracer)
+    )
+    count = max((each.num_devices for each in shardings if isinstance(each, jax.sharding.Sharding)), default=1)
+    return count if count > 1 else None
 
 
 def _rebuilt(argument: Any) -> Any:

@@ -1,9 +1,12 @@
 """The primitive that runs a region on one device: as custom calls, in the interpreter, or as XLA operations."""
 
+import threading
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import jax
 import jax.extend.core as jex
@@ -11,49 +14,67 @@ import numpy as np
 from jax import lax
 from jax.interpreters import mlir
 
+from fusion.emit.emitter import emit_kernel
 from fusion.emit.kernel import Kernel
 from fusion.hlo.errors import FusionError
 from fusion.hlo.ir import post_order
-from fusion.jax_api.canonical import CanonicalRegion, canonical
 from fusion.jax_api.evaluate import evaluate
 from fusion.jax_api.in_place import overwritten_operands
 from fusion.jax_api.options import Backend
-from fusion.region.region import Region
+from fusion.region.canonical import CanonicalRegion, canonical
 from fusion.runtime import gpu, triton_internals
 from fusion.runtime.arrays import Array, numpy_dtype
 from fusion.runtime.interpret import interpret
+from fusion.schedule.schedule import Schedule
+from fusion.schedule.tiling import Tiling
+from fusion.target.devices import Device
 
 Reusable = tuple[tuple[int, int], ...]  # (operand, result): XLA needs no copy if the result takes that buffer
+
+_EMITTING = threading.Lock()
+# The kernels of each lowering that did not compile. Each is tried once, and warned about once.
+_FAILED: WeakKeyDictionary[Backend, set[CanonicalRegion]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True, slots=True)
 class KernelCall:
-    """Equal calls are lowered once."""
+    """A scheduled region in its canonical form, and where it runs. Equal calls are lowered once."""
 
     form: CanonicalRegion
+    tiling: Tiling = field(repr=False)
     reusable: Reusable
     backend: Backend = field(repr=False)
     source: str | None = field(compare=False)
 
 
 def run_region(
-    pattern: str, region: Region, operands: Sequence[Any], reusable: Reusable, backend: Backend, source: str | None
+    pattern: str, schedule: Schedule, operands: Sequence[Any], reusable: Reusable, backend: Backend, source: str | None
 ) -> list[jax.Array]:
-    form, numbers = canonical(pattern, region)
+    form, numbers = canonical(pattern, schedule.region)
     renumbered = tuple(sorted((numbers.index(operand), result) for operand, result in reusable))
-    call = KernelCall(form, renumbered, backend, source)
+    call = KernelCall(form, schedule.tiling, renumbered, backend, source)
     return list(_kernel_p.bind(*(operands[number] for number in numbers), call=call))
+
+
+def kernel_of(form: CanonicalRegion, tiling: Tiling, device: Device) -> Kernel:
+    with _EMITTING:  # so that threads which lower the same function share the work
+        return _emitted(form, tiling, device)
+
+
+@lru_cache(maxsize=4096)
+def _emitted(form: CanonicalRegion, tiling: Tiling, device: Device) -> Kernel:
+    return emit_kernel(form.pattern, Schedule.of(form.region, device, tiling))
 
 
 def _launch(*operands: jax.Array, call: KernelCall) -> list[jax.Array]:
     device = call.backend.device
-    kernel = call.form.kernel(device)
+    kernel = kernel_of(call.form, call.tiling, device)
     # XLA cancels these transposes against those of the neighbour that the order was chosen for.
     stored = [x.transpose(buffer.shape.major_to_minor) for x, buffer in zip(operands, kernel.operands, strict=True)]
     if call.backend.interpreted:
         results = _call_interpreter(kernel, stored)
     else:
-        overwritten = overwritten_operands(call.form.region, kernel, device, call.reusable)
+        overwritten = overwritten_operands(kernel, device, call.reusable)
         results = gpu.call_kernel(kernel, stored, device, overwritten=overwritten)
     orders = (np.argsort(buffer.shape.major_to_minor).tolist() for buffer in kernel.results)
     return [x.transpose(order) for x, order in zip(results, orders, strict=True)]
@@ -78,8 +99,8 @@ def _call_interpreter(kernel: Kernel, operands: Sequence[jax.Array]) -> list[jax
 
 
 def _lower(context: Any, *operands: Any, call: KernelCall) -> Any:
-    backend = call.backend
-    if call.form not in backend.failed:
+    backend, failed = call.backend, _FAILED.setdefault(call.backend, set())
+    if call.form not in failed:
         try:
             with triton_internals.LOCK:  # jax-triton compiles here
                 return mlir.lower_fun(_launch, multiple_results=True)(context, *operands, call=call)
@@ -89,7 +110,7 @@ def _lower(context: Any, *operands: Any, call: KernelCall) -> Any:
             cause = _root_cause(error)
             if backend.strict:
                 raise FusionError(f"{problem}: {cause}") from error
-            backend.failed.add(call.form)
+            failed.add(call.form)
             warnings.warn(f"fusion.jit: {problem}, so XLA runs it: {cause}", RuntimeWarning, stacklevel=1)
     body = call.form.region.body
     return mlir.lower_fun(lambda *arrays: evaluate(body, arrays), multiple_results=True)(context, *operands)

@@ -1,22 +1,27 @@
 """What the user asked of `fusion.jit`, and what that means for the kernels of one program."""
 
 import warnings
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache
 
 from fusion.hlo.errors import FusionError
-from fusion.jax_api.canonical import CanonicalRegion
 from fusion.match.matcher import Scope
+from fusion.plan.settings import Settings
 from fusion.runtime import gpu
 from fusion.target.devices import Device, as_device
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class Backend:
-    device: Device
+    """How the kernels of one lowering are compiled and run."""
+
+    settings: Settings
     interpreted: bool
     strict: bool
-    failed: set[CanonicalRegion] = field(default_factory=set)  # tried once, and warned about once
+
+    @property
+    def device(self) -> Device:
+        return self.settings.device
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +46,7 @@ class Options:
         return False
 
     def backend(self) -> Backend:
-        return Backend(self.target(), self.interpret, self.strict)
+        return Backend(Settings(self.target(), self.scope), self.interpret, self.strict)
 
 
 @cache

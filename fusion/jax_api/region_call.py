@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import partial
 from typing import Any
@@ -12,13 +12,21 @@ import jax.extend.core as jex
 from jax.interpreters import mlir
 
 from fusion.jax_api.automatic_mesh import run_on_automatic_mesh
-from fusion.jax_api.canonical import canonical
-from fusion.jax_api.explicit_mesh import reshaped, run_on_explicit_mesh
-from fusion.jax_api.kernel_call import Reusable, run_region
+from fusion.jax_api.explicit_mesh import reshaped, run_on_explicit_mesh, shard_of
+from fusion.jax_api.kernel_call import Reusable, kernel_of, run_region
 from fusion.jax_api.options import Backend
 from fusion.plan.plan import Fusion
+from fusion.region.canonical import canonical
 from fusion.region.region import Region
 from fusion.runtime import jax_internals, jaxlib_internals
+
+_FOR_THE_WHOLE_ARRAY = (
+    "This schedule is for the whole array. On an automatic mesh only XLA's compile knows the shards, "
+    "and each gets the schedule that suits it."
+)
+_SPANS_DEVICES = (
+    "A reduction spans devices on this mesh, so XLA's operations and collectives run in the kernel's place."
+)
 
 
 class Route(Enum):
@@ -46,6 +54,8 @@ def route_for(mesh: Any, devices: int | None, interpreted: bool) -> Route | None
 
 @dataclass(frozen=True, eq=False)
 class RegionCall:
+    """A fusion as a function of JAX's arrays, which takes the right route for its mesh."""
+
     fusion: Fusion
     backend: Backend
     route: Route
@@ -58,9 +68,8 @@ class RegionCall:
     def __call__(self, *operands: jax.Array) -> list[jax.Array]:
         region = self.fusion.region
         if self.route is Route.EXPLICIT:
-            types = [self.output_avals[self.result_indices.index(i)] for i in range(len(region.body.results))]
             with jax.sharding.use_abstract_mesh(self.mesh):
-                results = run_on_explicit_mesh(region, operands, self._run_kernel, self.mesh, types)
+                results = run_on_explicit_mesh(region, operands, self._run_kernel, self.mesh, self._result_types)
                 outputs = zip(self.result_indices, self.output_avals, strict=True)
                 return [reshaped(results[i], aval.shape, self.mesh, aval.sharding.spec) for i, aval in outputs]
         if self.route is Route.AUTOMATIC:
@@ -74,6 +83,21 @@ class RegionCall:
             results = self._run_kernel(region, operands)
         return [results[index] for index in self.result_indices]
 
+    def as_compiled(self, operand_types: Sequence[Any]) -> Fusion:
+        """The fusion with the schedule that a device runs, as far as that is known before XLA's compile."""
+        fusion = self.fusion
+        if self.route is Route.AUTOMATIC:
+            return replace(fusion, notes=(*fusion.notes, _FOR_THE_WHOLE_ARRAY))
+        if self.route is not Route.EXPLICIT:
+            return fusion
+        if (region := shard_of(fusion.region, [*operand_types, *self._result_types]).kernel_region) is None:
+            return replace(fusion, notes=(*fusion.notes, _SPANS_DEVICES))
+        return replace(fusion, schedule=self.backend.settings.schedule(region))
+
+    @property
+    def _result_types(self) -> list[Any]:
+        return [self.output_avals[self.result_indices.index(i)] for i in range(len(self.fusion.region.body.results))]
+
     def outputs_by_result(self, equation: jex.JaxprEqn) -> list[list[jex.Var]]:
         outputs = list(zip(self.result_indices, equation.outvars, strict=True))
         return [[v for i, v in outputs if i == index] for index in range(len(self.fusion.region.body.results))]
@@ -85,7 +109,8 @@ class RegionCall:
         source = next((i.source for i in self.fusion.match.reductions or self.fusion.match.covered if i.source), None)
         keeps_results = len(region.body.results) == len(self.fusion.region.body.results)
         reusable = self.reusable if keeps_results else ()
-        return run_region(self.fusion.pattern, region, operands, reusable, self.backend, source)
+        schedule = self.fusion.schedule if region is self.fusion.region else self.backend.settings.schedule(region)
+        return run_region(self.fusion.pattern, schedule, operands, reusable, self.backend, source)
 
 
 def _lower(context: Any, *operands: Any, call: RegionCall) -> Any:
@@ -94,8 +119,9 @@ def _lower(context: Any, *operands: Any, call: RegionCall) -> Any:
     results = mlir.lower_fun(call, multiple_results=True)(jax_internals.with_devices(context), *operands)
     # The module holds only the address of the callback, which JAX's persistent cache can be told to ignore.
     # Without this mark, two programs that differ only inside a region would then share a cache entry.
-    form, numbers = canonical(call.fusion.pattern, call.fusion.region)
-    identity = (form.kernel(call.backend.device).source, numbers, call.reusable, call.backend.device)
+    schedule = call.fusion.schedule
+    form, numbers = canonical(call.fusion.pattern, schedule.region)
+    identity = (kernel_of(form, schedule.tiling, schedule.device).source, numbers, call.reusable, schedule.device)
     for result in results:
         jaxlib_internals.mark(result, "fusion.kernel", hashlib.sha256(repr(identity).encode()).hexdigest())
     return results

@@ -16,11 +16,12 @@ from fusion.hlo.ir import Instruction, integer_list
 from fusion.hlo.reducers import combiner_of
 from fusion.hlo.shape import Shape
 from fusion.jax_api.evaluate import evaluate, fold_locally, reduce_with
-from fusion.region.axes import ROW, AxisMap, Digit, Digits, flatten
+from fusion.region.axes import ROW, Digit, Digits
+from fusion.region.copies import resized
 from fusion.region.factors import Factors
 from fusion.region.region import Region
 from fusion.runtime.arrays import numpy_dtype
-from fusion.schedule.schedule import ceil_div
+from fusion.schedule.tiling import ceil_div
 
 RunKernel = Callable[[Region, Sequence[jax.Array]], list[jax.Array]]
 
@@ -42,7 +43,10 @@ class Division(Protocol):
 
 
 class Shard:
-    """Takes and returns arrays in their factors' dimensions."""
+    """Takes a region and a division of its factors, and computes one device's share of the results.
+
+    Its arrays have a dimension for each factor. Where four devices divide 64 rows, its kernel has 16.
+    """
 
     def __init__(self, region: Region, factors: Factors, division: Division) -> None:
         self._whole, self._factors, self._division = region, factors, division
@@ -57,13 +61,23 @@ class Shard:
         self._originals = {instruction.name: instruction for instruction in region.body.instructions}
         self._local = self._local_region()
 
+    @property
+    def kernel_region(self) -> Region | None:
+        """What this device's kernel computes, or None if XLA's operations have to run in its place."""
+        if not self._suits_a_kernel():
+            return None
+        body = self._local.body
+        builder = Builder(instruction.name for instruction in body.instructions)
+        builder.instructions += [instruction for instruction in body.instructions if instruction.opcode != "tuple"]
+        return Region(builder.build(body.name, *dict.fromkeys(map(self._unrounded, body.results))), self._local.maps)
+
     def run(self, operands: Sequence[jax.Array], run_kernel: RunKernel) -> list[jax.Array]:
         # An iota along a divided factor starts where the shard does, which only the running device knows.
         positions = [self._positions(self._counted(i)).astype(numpy_dtype(i.shape.dtype)) for i in self._iotas]
         parameters = self._local.body.parameters
         inputs = [x.reshape(p.shape.dims) for x, p in zip([*operands, *positions], parameters, strict=True)]
-        if self._suits_a_kernel():
-            results = self._run_kernel(inputs, run_kernel)
+        if region := self.kernel_region:
+            results = self._run_kernel(region, inputs, run_kernel)
         else:
             results = evaluate(self._local.body, inputs, self._fold_across_devices)
         pieces = map(self._factors.of_value, self._whole.body.results)
@@ -78,31 +92,25 @@ class Shard:
 
         def suits(reduce: Instruction) -> bool:
             across = self._reduced[reduce.name]
-            if across and (self._padded(across) or not is_final(reduce)):
+            if across and (self._padded(across) or not is_final(reduce) or any(f.axis != ROW for f in across)):
                 return False
             # A shard may be left with one row of those that it sums, and so with nothing to fold.
             return not local.is_partial(reduce) or local.reduced_digits(reduce).has_partials(
                 local.space, local.summed_rows
             )
 
-        if local.contractions:
-            return not any(self._reduced.values())
-        reductions = (instruction for instruction in local.body.instructions if instruction.opcode == "reduce")
-        return all(factor.axis == ROW for factor in self._sizes) and all(map(suits, reductions))
+        if any(self._reduced[contraction.name] for contraction in local.contractions):
+            return False
+        return all(suits(instruction) for instruction in local.body.instructions if instruction.opcode == "reduce")
 
-    def _run_kernel(self, inputs: Sequence[jax.Array], run_kernel: RunKernel) -> list[jax.Array]:
+    def _run_kernel(self, region: Region, inputs: Sequence[jax.Array], run_kernel: RunKernel) -> list[jax.Array]:
+        outputs = zip(region.body.results, run_kernel(region, inputs), strict=True)
+        whole = {value: self._combined(value, output) for value, output in outputs}
+        return [whole[self._unrounded(r)].astype(numpy_dtype(r.shape.dtype)) for r in self._local.body.results]
+
+    def _unrounded(self, result: Instruction) -> Instruction:
         """A sum over the rows of all devices leaves the kernel unrounded, and is rounded once it is whole."""
-        body = self._local.body
-        unrounded = [
-            result.operands[0] if result.implied_rounding and self._reduced.get(result.operands[0].name) else result
-            for result in body.results
-        ]
-        distinct = list(dict.fromkeys(unrounded))
-        builder = Builder(instruction.name for instruction in body.instructions)
-        builder.instructions += [instruction for instruction in body.instructions if instruction.opcode != "tuple"]
-        outputs = run_kernel(replace(self._local, body=builder.build(body.name, *distinct)), inputs)
-        whole = {value: self._combined(value, output) for value, output in zip(distinct, outputs, strict=True)}
-        return [whole[v].astype(numpy_dtype(r.shape.dtype)) for v, r in zip(unrounded, body.results, strict=True)]
+        return result.operands[0] if result.implied_rounding and self._reduced.get(result.operands[0].name) else result
 
     def _fold_across_devices(self, instruction: Instruction, operands: Sequence[jax.Array]) -> jax.Array:
         real, removed = list(operands), self._reduced[instruction.name]
@@ -128,31 +136,20 @@ class Shard:
         return reduce_with(combiner, lax.all_gather(partial, **peers), [0])  # JAX has no all-reduce for these
 
     def _local_region(self) -> Region:
-        whole = self._whole
-        builder = Builder(self._originals)
-        maps: dict[str, AxisMap] = {}
-        new: dict[Instruction, Instruction] = {}
-        for original in whole.body.instructions:
-            if original.opcode == "tuple":
-                new[original] = builder.tuple_of([new[operand] for operand in original.operands])
-                continue
-            copy = new[original] = original.rewired(new)
-            axis_map = maps[copy.name] = tuple(map(self._shrunk, whole.map_of(original)))
-            copy.shape = replace(copy.shape, dims=tuple(math.prod(d.size for d in digits) for digits in axis_map))
-            if original in self._iotas:
-                (axis,) = original.integers("iota_dimension")
-                number = len(whole.body.parameters) + self._iotas.index(original)
-                positions = builder.parameter(number, Shape(copy.shape.dtype, (copy.shape.dims[axis],)), "positions")
-                maps[positions.name] = (axis_map[axis],)
-                copy.opcode, copy.operands = "broadcast", (positions,)
-                copy.attributes = {"dimensions": integer_list([axis])}
-            builder.keep(copy)
-        body = replace(whole.body, instructions=builder.instructions, root=new[whole.body.root])
-        return replace(whole, space=self._factors.shrunk_space(self._sizes), body=body, maps=maps)
-
-    def _shrunk(self, digits: Digits) -> Digits:
-        shrunk = (self._factors.shrunk(digit, self._sizes) for digit in digits)
-        return flatten([tuple(digit for digit in shrunk if digit.size > 1)])
+        """The region at a shard's size. It loads the iotas that count along a divided factor."""
+        local = resized(self._whole, self._factors, self._sizes)
+        builder, maps = Builder(self._originals), dict(local.maps)
+        numbers = {iota.name: len(local.body.parameters) + place for place, iota in enumerate(self._iotas)}
+        for value in local.body.instructions:
+            if value.name in numbers:
+                (axis,) = value.integers("iota_dimension")
+                shape = Shape(value.shape.dtype, (value.shape.dims[axis],))
+                positions = builder.parameter(numbers[value.name], shape, "positions")
+                maps[positions.name] = (maps[value.name][axis],)
+                value.opcode, value.operands = "broadcast", (positions,)
+                value.attributes = {"dimensions": integer_list([axis])}
+            builder.keep(value)
+        return Region(replace(local.body, instructions=builder.instructions), maps)
 
     def _counted(self, iota: Instruction) -> Digits:
         return self._whole.map_of(iota)[iota.integers("iota_dimension")[0]]
@@ -187,9 +184,9 @@ def _combiner(instruction: Instruction) -> str:
 
 
 def precedence(region: Region, value: Instruction, counts: Mapping[Digit, int]) -> tuple[int, ...]:
-    """The value with the most stays where it is, and XLA moves whatever disagrees with it.
+    """The value with the highest precedence keeps its sharding, and XLA moves any value that disagrees with it.
 
-    That is the largest. The largest array of a product may be one that devices share, such as one head of keys.
+    That is normally the largest. But a product's largest array may be one that devices share, such as a head of keys.
     """
     shards = math.prod(counts.values())
     if region.contractions:

@@ -10,9 +10,9 @@ from dataclasses import replace
 import jax.extend.core as jex
 
 from fusion.hlo.ir import Instruction
-from fusion.hlo.shape import Shape
 from fusion.jax_api.region_call import region_p
 from fusion.region.axes import storage_digits
+from fusion.region.copies import with_layouts
 from fusion.region.region import Region
 
 Order = tuple[int, ...]  # axes, major to minor
@@ -31,13 +31,17 @@ def with_storage_orders(jaxpr: jex.Jaxpr) -> jex.Jaxpr:
         call = equation.params["call"]
         region: Region = call.fusion.region
         operands = zip(region.body.parameters, equation.invars, strict=True)
-        region = _stored(region, {value: orders[a] for value, a in operands if isinstance(a, jex.Var) and a in orders})
+        region = with_layouts(
+            region, {value: orders[a] for value, a in operands if isinstance(a, jex.Var) and a in orders}
+        )
         chosen = {}
         for result, variables in zip(region.body.results, call.outputs_by_result(equation), strict=True):
             if outputs.isdisjoint(variables) and (order := _best_order(region, result, variables, readers)):
                 chosen[result] = order
                 orders.update(dict.fromkeys(variables, order))
-        fusion = replace(call.fusion, region=_stored(region, chosen))
+        if (region := with_layouts(region, chosen)) is call.fusion.region:
+            return equation
+        fusion = replace(call.fusion, region=region, schedule=call.backend.settings.schedule(region))
         changed: jex.JaxprEqn = equation.replace(params={"call": replace(call, fusion=fusion)})
         return changed
 
@@ -58,7 +62,7 @@ def _best_order(
                 # XLA transposes a product's operand unless its batch axes come first.
                 batch = reader.params["dimension_numbers"][1][reader.invars[0] is not variable]
                 wanted.add((*batch, *(axis for axis in range(result.shape.rank) if axis not in batch)))
-            elif reader.primitive is not region_p or reader.params["call"].fusion.region.convolution:
+            elif reader.primitive is not region_p or reader.params["call"].fusion.region.windowed:
                 return None
     order, *others = wanted or {_like_an_operand(region, result)}
     return order if order and not others and order[-1] == max(order) and order != tuple(sorted(order)) else None
@@ -76,16 +80,3 @@ def _like_an_operand(region: Region, result: Instruction) -> Order | None:
             if storage_digits(laid_out, axis_map) == storage_digits(operand.shape, region.map_of(operand)):
                 return order
     return None
-
-
-def _stored(region: Region, orders: Mapping[Instruction, Order]) -> Region:
-    if not orders:
-        return region
-    new: dict[Instruction, Instruction] = {}
-    for instruction in region.body.instructions:
-        copy = new[instruction] = instruction.rewired(new)
-        if instruction in orders:
-            copy.shape = replace(copy.shape, layout=orders[instruction][::-1])
-        elif copy.opcode == "tuple":
-            copy.shape = Shape.tuple_of(operand.shape for operand in copy.operands)
-    return replace(region, body=replace(region.body, instructions=list(new.values()), root=new[region.body.root]))

@@ -13,13 +13,15 @@ from fusion.jax_api.closed_bodies import record_closed_bodies
 from fusion.jax_api.flatten import Atom, flatten
 from fusion.jax_api.liveness import Liveness
 from fusion.jax_api.options import Options
-from fusion.jax_api.region_call import RegionCall, region_p, route_for
+from fusion.jax_api.region_call import RegionCall, Route, region_p, route_for
 from fusion.jax_api.storage_order import with_storage_orders
 from fusion.jax_api.translate import Translation
-from fusion.match.remarks import Missed, Obstacle, RemarkCode
+from fusion.match.candidate import Candidate
+from fusion.match.remarks import Obstacle, RemarkCode
 from fusion.passes.removals import removed_by_simplify
 from fusion.passes.simplify import simplify_computation
-from fusion.plan.plan import Fusion, FusionPlan
+from fusion.plan.plan import Fusion
+from fusion.plan.planner import Planner
 from fusion.runtime import jax_internals
 
 # Their jaxprs run as ordinary device code. Those of a custom reducer or a Pallas kernel do not.
@@ -30,12 +32,17 @@ _NO_ROUTE = Obstacle(
 
 
 class Substitution:
-    """Records in `plan` what it fuses and what it misses."""
+    """Takes a jaxpr, and gives one with a `fusion_region` equation for each fusion. `plan` records the decisions.
+
+    It translates the jaxpr to a computation, on which the same planner runs as on HLO text. An instruction has the
+    name by which its variables are found again.
+    """
 
     def __init__(self, options: Options, devices: int | None) -> None:
         """`devices` is how many the program runs on; None before lowering."""
         self._options, self._backend, self._devices = options, options.backend(), devices
-        self.plan = FusionPlan(self._backend.device, scope=options.scope)
+        self._planner = Planner(self._backend.settings)
+        self.plan = self._planner.plan
 
     def apply(self, closed: Any, donated: Collection[int] | None = None) -> Any:
         """Takes an open or a closed jaxpr, and returns the same object if nothing in it fuses.
@@ -50,6 +57,7 @@ class Substitution:
             return closed
         fused = jax_internals.without_dead_code(jaxpr.replace(eqns=equations))
         fused = _with_buffer_reuse(with_storage_orders(fused), donated)
+        self._record_compiled_schedules(fused)
         return fused if original is closed else jex.ClosedJaxpr(fused, closed.consts)
 
     def _within(self, equation: jex.JaxprEqn) -> jex.JaxprEqn:
@@ -73,26 +81,29 @@ class Substitution:
         for atom, instruction in translation.atoms:
             atoms[survivors[instruction].name].append(atom)
         producers = {variable: equation for equation in equations for variable in equation.outvars}
-        for fusion in self.plan.add_computation(computation):
-            if kernel := self._kernel_equation(fusion, atoms, producers):
-                producers |= dict.fromkeys(kernel.outvars, kernel)
-            else:
-                self.plan.fusions.remove(fusion)
-                self.plan.missed += [
-                    Missed(i, _NO_ROUTE) for i in fusion.match.covered if self.plan.scope.accounts_for(i)
-                ]
+
+        def route_of(candidate: Candidate) -> tuple[Route | None, Any]:
+            values: list[Any] = [atoms[name][0] for name in (*candidate.results, *candidate.operands)]
+            mesh = _mesh_of(producers[values[0]], values)
+            return route_for(mesh, self._devices, self._backend.interpreted), mesh
+
+        for fusion in self._planner.add_computation(computation, lambda c: None if route_of(c)[0] else _NO_ROUTE):
+            kernel = self._kernel_equation(fusion, *route_of(fusion.match), atoms, producers)
+            producers |= dict.fromkeys(kernel.outvars, kernel)
         return _in_order(equations, producers)
 
     def _kernel_equation(
-        self, fusion: Fusion, atoms: dict[str, list[Atom]], producers: dict[jex.Var, jex.JaxprEqn]
-    ) -> jex.JaxprEqn | None:
-        indices, outputs = zip(
-            *((i, v) for i, name in enumerate(fusion.match.results) for v in atoms[name]), strict=True
-        )
+        self,
+        fusion: Fusion,
+        route: Route | None,
+        mesh: Any,
+        atoms: dict[str, list[Atom]],
+        producers: dict[jex.Var, jex.JaxprEqn],
+    ) -> jex.JaxprEqn:
+        assert route, "the planner heard our objection"
+        results = ((index, variable) for index, name in enumerate(fusion.match.results) for variable in atoms[name])
+        indices, outputs = zip(*results, strict=True)
         operands = [atoms[name][0] for name in fusion.match.operands]
-        mesh = _mesh_of(producers[outputs[0]], [*outputs, *operands])
-        if (route := route_for(mesh, self._devices, self._backend.interpreted)) is None:
-            return None
         if mesh.empty and self._devices:
             mesh = jax.sharding.AbstractMesh((self._devices,), ("devices",))
         call = RegionCall(fusion, self._backend, route, mesh, indices, tuple(v.aval for v in outputs))
@@ -100,6 +111,13 @@ class Substitution:
             invars=operands, outvars=list(outputs), primitive=region_p, params={"call": call}
         )
         return kernel
+
+    def _record_compiled_schedules(self, jaxpr: jex.Jaxpr) -> None:
+        """Layouts and shards have changed some regions since they were planned."""
+        kernels = (equation for equation in jaxpr.eqns if equation.primitive is region_p)
+        compiled = [each.params["call"].as_compiled([atom.aval for atom in each.invars]) for each in kernels]
+        by_name = {fusion.name: fusion for fusion in compiled}
+        self.plan.fusions[:] = [by_name.get(fusion.name, fusion) for fusion in self.plan.fusions]
 
 
 def _mesh_of(equation: jex.JaxprEqn, atoms: Sequence[Any]) -> Any:

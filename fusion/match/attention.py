@@ -6,9 +6,10 @@ from functools import cached_property
 from fusion.hlo import opcodes
 from fusion.hlo.dots import sides
 from fusion.hlo.ir import Computation, Instruction, past_views, post_order
-from fusion.match.body import Piece, trace
+from fusion.match.boundary import Boundary
 from fusion.match.builder import RegionBuilder
-from fusion.match.outline import Outline
+from fusion.match.candidate import Proposal
+from fusion.match.epilogue import add_epilogue
 from fusion.match.remarks import Obstacle, RemarkCode
 from fusion.match.roles import Roles, Use, elementwise_uses
 from fusion.region.axes import COLUMN, DEPTH, ROW, WIDTH, AxisMap, Digits, Space, after_view, extent, laid_over
@@ -40,7 +41,7 @@ class AttentionFinder:
         roles = self._row_roles
         return _RolesBetweenDots(self._computation, roles.graph, roles.helpers, roles.is_supported)
 
-    def around(self, seed: Instruction, rows_alone: RegionBuilder) -> Piece | Obstacle | None:
+    def around(self, seed: Instruction, rows_alone: RegionBuilder) -> Proposal | Obstacle | None:
         """None unless there is an exponential between two dots; otherwise the region, or what prevents it."""
         if not any(map(_is_exponential, rows_alone.members)):
             return None
@@ -67,7 +68,7 @@ class AttentionFinder:
             if is_shifted and {*map(past_views, scores[0].operands)} & {*map(past_views, contraction[0].operands)}:
                 return None
             found = self._between(growth, scores, *contraction, {dot for dot, _ in dots})
-            return found if isinstance(found, Obstacle) or seed in found.covered else None
+            return found if isinstance(found, Obstacle) or seed in found[0].covered else None
         return None
 
     def _contractions(self, member: Use, space: Space) -> Iterator[tuple[Instruction, Use]]:
@@ -86,7 +87,7 @@ class AttentionFinder:
 
     def _between(
         self, growth: RegionBuilder, scores: Use, second: Instruction, weights: Use, in_exponents: set[Instruction]
-    ) -> Piece | Obstacle:
+    ) -> Proposal | Obstacle:
         first, space = scores[0], growth.space
         for dot in (first, second):
             if obstacle := self._roles.obstacle(dot):
@@ -101,20 +102,20 @@ class AttentionFinder:
             if size > _LARGEST_HEAD:
                 reason = f"{dot.name} has heads of {size}, and a kernel holds at most {_LARGEST_HEAD}"
                 return Obstacle(RemarkCode.LARGE_HEAD, reason, dot)
-        outline = Outline(space, self._roles)
+        outline = Boundary(space.rows, self._roles)
         outline.own(first, scores[1], factors)
         statistics = self._add_rows(outline, growth)
         outline.own(second, result_map, summands)
         (values,) = (use for use in summands if use != weights)
-        self._add_scales(outline, [*factors, values])
-        from_scores = next((value for value, _ in trace([values], outline.inputs_of) if value in outline.owned), None)
+        self._add_scales(outline, space, [*factors, values])
+        from_scores = next((value for value, _ in outline.trace([values]) if value in outline.owned), None)
         if late := from_scores or outline.unloadable([(second, result_map), *statistics]):
             reason = f"it needs {late.name}, which may have to wait for the kernel's own results"
             return Obstacle(RemarkCode.OUTSIDE_DEPENDENCY, reason, late)
-        results = outline.results([*outline.add_epilogue(second), *statistics])
-        return self._use_elsewhere(outline, results, in_exponents) or outline.piece(results)
+        results = outline.results([*add_epilogue(outline, second), *statistics])
+        return self._use_elsewhere(outline, space, results, in_exponents) or (outline.candidate(results),)
 
-    def _add_rows(self, outline: Outline, growth: RegionBuilder) -> list[Use]:
+    def _add_rows(self, outline: Boundary, growth: RegionBuilder) -> list[Use]:
         """Take over the code between the dots, and return its row statistics. A mask can be computed twice."""
         statistics = []
         for instruction in sorted(growth.members, key=self._roles.graph.position.__getitem__):
@@ -127,10 +128,10 @@ class AttentionFinder:
                     statistics.append((instruction, member.axis_map))
         return statistics
 
-    def _add_scales(self, outline: Outline, operands: list[Use]) -> None:
+    def _add_scales(self, outline: Boundary, space: Space, operands: list[Use]) -> None:
         """Take in `q * scale`. Keys and values are read once per tile of queries, so theirs only with one tile."""
         for operand in operands:
-            rereads = outline.space.rows // extent(operand[1], ROW) if extent(operand[1], COLUMN) > 1 else 1
+            rereads = space.rows // extent(operand[1], ROW) if extent(operand[1], COLUMN) > 1 else 1
             while rereads <= _QUERIES_IN_A_TILE and (scaled := list(filter(self._is_scaled, outline.loads([operand])))):
                 outline.decided |= {use: elementwise_uses(*use) for use in scaled}
 
@@ -140,14 +141,16 @@ class AttentionFinder:
             return False
         return roles.is_available(value) and any(past_views(operand).shape.size == 1 for operand in value.operands)
 
-    def _use_elsewhere(self, outline: Outline, results: list[Use], in_exponents: set[Instruction]) -> Obstacle | None:
+    def _use_elsewhere(
+        self, outline: Boundary, space: Space, results: list[Use], in_exponents: set[Instruction]
+    ) -> Obstacle | None:
         if wide := [use for use in results if extent(use[1], COLUMN) > 1]:
-            kept, inputs_of = wide[-1][0], trace(wide[-1:], outline.inputs_of)
+            kept, inputs_of = wide[-1][0], outline.trace(wide[-1:])
             what = "probabilities" if any(_is_exponential(value) for value, _ in inputs_of) else "scores"
             reason = f"the {what} ({kept.name}) are used elsewhere too: returned, or saved for a backward pass"
             return Obstacle(RemarkCode.USED_ELSEWHERE, reason, kept)
         for value, axis_map in outline.loads(results):
-            if value.opcode == "dot" and outline.space.is_full(axis_map) and value not in in_exponents:
+            if value.opcode == "dot" and space.is_full(axis_map) and value not in in_exponents:
                 reason = f"the probabilities are used with another product, {value.name}, as in a backward pass"
                 return Obstacle(RemarkCode.USED_ELSEWHERE, reason, value)
         return None

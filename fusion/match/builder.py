@@ -27,6 +27,12 @@ class Member:
 
 
 class RegionBuilder:
+    """Takes a seed reduction, and gives the `members` of the largest region over its rows and columns.
+
+    It follows consumers in program order and producers in reverse, and gives each an axis map. From a softmax's max
+    it reaches the subtraction, the exponential, the sum and the division. `obstacles` says why others stayed out.
+    """
+
     def __init__(self, seed: Instruction, roles: Roles) -> None:
         self._roles, self._graph = roles, roles.graph
         operand = seed.operands[0].shape
@@ -39,6 +45,9 @@ class RegionBuilder:
         self._consumers: list[tuple[int, AxisMap]] = []  # positions, earliest first
         self._producers: list[int] = []  # negated positions, so the latest comes first
         self._try_producer(seed, axes.laid_over(ROW, seed.shape.dims))
+        self._grow()
+
+    def _grow(self) -> None:
         while len(self.members) < MOST_MEMBERS and (self._consumers or self._producers):
             if self._consumers:
                 position, operand_map = heapq.heappop(self._consumers)

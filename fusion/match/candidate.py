@@ -9,11 +9,27 @@ from fusion.region.region import Region
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Candidate:
-    """A region, and where it lies in the computation that it was cut from."""
+    """A region, and where it lies in the computation that it was cut from.
+
+    For `y = softmax(x)`, the operands are `("x",)`, the results are `("y",)`, and everything between is covered.
+    """
 
     region: Region
     operands: tuple[str, ...]  # one for each parameter of the body
     results: tuple[str, ...]  # the instructions whose values the body returns
     covered: tuple[Instruction, ...]
-    reductions: tuple[Instruction, ...]
     not_attention: Obstacle | None = None  # why a softmax between two dots did not take them in
+
+    @property
+    def reductions(self) -> list[Instruction]:
+        return list(filter(is_reduction, self.covered))
+
+
+# Candidates that pay only together, in the order in which they run. The planner commits all of them or none.
+Proposal = tuple[Candidate, ...]
+
+
+def is_reduction(instruction: Instruction) -> bool:
+    """Whether it is a `reduce` that removes something. One over axes of size 1 is only a reshape."""
+    dims = instruction.operands[0].shape.dims if instruction.opcode == "reduce" else ()
+    return bool(dims) and any(dims[axis] != 1 for axis in instruction.dimensions)

@@ -2,26 +2,24 @@
 
 from fusion.hlo.convolutions import Convolution, Labelled
 from fusion.hlo.ir import Instruction
-from fusion.match.body import Piece
-from fusion.match.outline import Outline
+from fusion.match.boundary import Boundary
+from fusion.match.candidate import Candidate
+from fusion.match.epilogue import add_epilogue
 from fusion.match.roles import Roles, Use
-from fusion.region.axes import COLUMN, DEPTH, ROW, AxisMap, Digits, Space, laid_over
+from fusion.region.axes import COLUMN, DEPTH, ROW, AxisMap, Digits, laid_over
 
 
-def match_convolution(instruction: Instruction, roles: Roles) -> Piece:
+def match_convolution(instruction: Instruction, roles: Roles) -> Candidate:
     convolution = Convolution.of(instruction)
     result, features = convolution.result, convolution.result.size("f")
     order = convolution.lhs.stored.replace("f", "")  # so that neighbouring rows read neighbouring memory
     digits = dict(zip(order, laid_over(ROW, [result.size(label) for label in order]), strict=True))
     (digits["f"],) = laid_over(COLUMN, [features])
     result_map = _map("result", result, digits)
-    outline, operands = (
-        Outline(Space(instruction.shape.size // features, features), roles),
-        operand_maps(instruction, result_map),
-    )
-    outline.decided |= dict.fromkeys(operands)
-    outline.own(instruction, result_map, operands)
-    return outline.piece(outline.results(outline.add_epilogue(instruction)))
+    boundary, operands = Boundary(instruction.shape.size // features, roles), operand_maps(instruction, result_map)
+    boundary.decided |= dict.fromkeys(operands)
+    boundary.own(instruction, result_map, operands)
+    return boundary.candidate(boundary.results(add_epilogue(boundary, instruction)))
 
 
 def operand_maps(instruction: Instruction, result_map: AxisMap) -> list[Use]:

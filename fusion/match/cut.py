@@ -2,18 +2,24 @@
 
 from fusion.hlo import opcodes, reducers
 from fusion.hlo.ir import Instruction, post_order
-from fusion.match.body import Piece, cut_out, read_outside
+from fusion.match.boundary import Boundary
 from fusion.match.builder import RegionBuilder
+from fusion.match.candidate import Candidate
 from fusion.match.roles import Roles, Use
 
 _MOST_REDONE_OUTSIDE = 10  # instructions, for one value
 
 
 class Cut:
-    def __init__(self, growth: RegionBuilder, roles: Roles) -> None:
-        self._growth, self._roles, self._graph = growth, roles, roles.graph
-        self._space = growth.space
-        self._in_order = sorted(growth.members, key=self._graph.position.__getitem__)
+    """Takes a grown region, and gives the values that should leave it and the `Candidate` that computes them.
+
+    If later code reads a norm's centred input too, the kernel returns only the mean, and XLA subtracts it again.
+    """
+
+    def __init__(self, builder: RegionBuilder, roles: Roles) -> None:
+        self._builder, self._roles, self._graph = builder, roles, roles.graph
+        self._space = builder.space
+        self._in_order = sorted(builder.members, key=self._graph.position.__getitem__)
         self.after_reduction: set[Instruction] = set()
         for instruction in self._in_order:
             if any(s.opcode == "reduce" or s in self.after_reduction for s in self._inner_sources(instruction)):
@@ -21,6 +27,9 @@ class Cut:
         # A sibling that has nothing to do with any reduction is better off in XLA's loops.
         wanted = [i for i in self._in_order if i.opcode == "reduce" or i in self.after_reduction]
         self._members = set(post_order(wanted, self._inner_sources))
+        self._boundary = Boundary(self._space.rows, roles)
+        for member in filter(self._members.__contains__, self._in_order):
+            self._boundary.own(*self._use(member), builder.members[member].uses)
 
     @property
     def has_diamond(self) -> bool:
@@ -29,7 +38,7 @@ class Cut:
     def results(self) -> list[Instruction]:
         """The members that the rest of the computation reads."""
         members = [instruction for instruction in self._in_order if instruction in self._members]
-        leaving = read_outside(map(self._use, members), self._inputs_of, self._members, self._graph)
+        leaving = {value for value, _ in self._boundary.results(map(self._use, members))}
         intermediates = {source for member in members for source in self._inner_sources(member)}
         under_extremum = set(post_order(filter(_is_extremum, members), self._inner_sources))
         results: dict[Instruction, None] = {}
@@ -43,8 +52,8 @@ class Cut:
                 results |= dict.fromkeys([member] if instead is None else instead)
         return sorted(results, key=self._graph.position.__getitem__)
 
-    def piece(self, results: list[Instruction]) -> Piece:
-        return cut_out(self._space, [self._use(result) for result in results], self._inputs_of, self._roles)
+    def candidate(self, results: list[Instruction]) -> Candidate:
+        return self._boundary.candidate([self._use(result) for result in results])
 
     def _only_feeds_loops(self, value: Instruction) -> bool:
         """Whether its users could all have joined a region, only not this one."""
@@ -76,21 +85,16 @@ class Cut:
         return [instruction for instruction in read if instruction in self._members]
 
     def _use(self, member: Instruction) -> Use:
-        return member, self._growth.members[member].axis_map
+        return member, self._builder.members[member].axis_map
 
     def _is_full(self, member: Instruction) -> bool:
-        return self._space.is_full(self._growth.members[member].axis_map)
+        return self._space.is_full(self._builder.members[member].axis_map)
 
     def _sources(self, member: Instruction) -> list[Instruction]:
-        return [source for source, _ in self._growth.members[member].sources]
+        return [source for source, _ in self._builder.members[member].sources]
 
     def _inner_sources(self, member: Instruction) -> list[Instruction]:
-        return [source for source in self._sources(member) if source in self._growth.members]
-
-    def _inputs_of(self, use: Use) -> list[Use] | None:
-        if use[0] in self._members and use == self._use(use[0]):
-            return self._growth.members[use[0]].uses
-        return self._roles.recomputed_from(*use, self._space.rows)
+        return [source for source in self._sources(member) if source in self._builder.members]
 
 
 def _is_extremum(instruction: Instruction) -> bool:

@@ -13,6 +13,11 @@ _SEARCH_LIMIT = 300
 
 
 class Dataflow:
+    """Takes a computation, and gives each instruction's users, position and depth as regions are committed.
+
+    After `contract([x], [y])` for `y = softmax(x)`, `y` is claimed and the softmax's other instructions are dead.
+    """
+
     def __init__(self, computation: Computation) -> None:
         self.root, self.instructions = computation.root, computation.instructions
         self.position = {instruction: index for index, instruction in enumerate(computation.instructions)}

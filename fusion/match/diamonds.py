@@ -23,6 +23,11 @@ _ORIGIN_LIMIT = 48
 
 
 class DiamondFinder:
+    """Takes a `reduce`, and gives the path on which its result returns to the size of its input, or the obstacle.
+
+    In `x / sum(x)` that path is the sum, its broadcast and the division. `sum(x) + 1` has none.
+    """
+
     def __init__(self, computation: Computation, roles: Roles) -> None:
         self._roles, self._users = roles, computation.users()
         self._spreading: set[Instruction] = set()  # values that reach a broadcast

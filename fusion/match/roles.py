@@ -34,6 +34,12 @@ _LOOKAHEAD = 5
 
 
 class Roles:
+    """Takes a computation, and answers for each instruction how a region can get its value.
+
+    A causal mask is recomputed from iotas, an exponential can be owned, and a sort is an obstacle and is loaded.
+    The answers follow `graph`, in which each committed region has claimed its results.
+    """
+
     most_recomputed = 32  # instructions, for one value
 
     def __init__(

@@ -110,10 +110,11 @@ def _gather(builder: Builder, gather: Instruction, axis: int, indices: Instructi
         one, nan = (builder.splat(dtype, literal, kept) for literal in ("1", "nan"))
         factor = builder.add("select", one.shape, _equal(builder, clamped, index), one, nan)
         values = builder.add("multiply", values.shape, values, _spread(builder, factor, dims, axis))
-    zeros = builder.splat(dtype, "0", dims)
+    zero = "-0" if dtype in dtypes.FLOATS else "0"  # adding -0 changes no number, where adding 0 changes -0
+    zeros = builder.splat(dtype, zero, dims)
     masked = builder.add("select", zeros.shape, _hits(builder, clamped, dims, axis), values, zeros)
     adder = reducers.make_reducer("or" if dtype == "pred" else "add", dtype)
-    return builder.reduce(masked, builder.scalar(dtype, "0"), [axis], adder)
+    return builder.reduce(masked, builder.scalar(dtype, zero), [axis], adder)
 
 
 def _scatter(builder: Builder, scatter: Instruction, axis: int, indices: Instruction) -> Instruction:

@@ -4,17 +4,18 @@ A fusion's operands and results have the types that the user wrote, and nothing 
 """
 
 import json
+from collections.abc import Mapping
 from dataclasses import replace
 
 from fusion.hlo.builder import Builder
 from fusion.hlo.ir import Computation, Instruction, Module, post_order
-from fusion.plan.plan import Fusion, FusionPlan
-from fusion.region.axes import COLUMN, ROW
-from fusion.schedule.schedule import power_of_two_above
+from fusion.plan.plan import Fusion
+from fusion.region.axes import COLUMN, ROW, WIDTH
+from fusion.schedule.tiling import power_of_two_above
 
 
-def fuse(module: Module, plan: FusionPlan) -> Module:
-    fusions = plan.add_module(module)
+def fuse(module: Module, fusions: Mapping[str, list[Fusion]]) -> Module:
+    """`fusions` are what `Planner.add_module` gave for this module."""
     return module.map_computations(lambda computation: _substitute(computation, fusions.get(computation.name, [])))
 
 
@@ -54,10 +55,11 @@ def _fusion_instruction(fusion: Fusion, operands: tuple[Instruction, ...]) -> In
 def _tile_sizes(fusion: Fusion, result: Instruction) -> list[str]:
     """The kernel's tile of rows and columns, along each dimension of a result."""
     tile, sizes = fusion.schedule.tiles[0], []
-    for digits in fusion.region.map_of(result):
+    sides = {ROW: tile.rows, COLUMN: tile.columns, WIDTH: tile.width}
+    for digits in fusion.schedule.region.map_of(result):
         size = 1
         for digit in digits:
-            covered = {ROW: tile.rows, COLUMN: tile.columns}.get(digit.axis, digit.stride * digit.size) // digit.stride
+            covered = (sides.get(digit.axis) or digit.stride * digit.size) // digit.stride
             size *= power_of_two_above(min(digit.size, covered))
         sizes.append(str(size))
     return sizes

@@ -14,7 +14,9 @@ from fusion.passes.simplify import simplify
 from fusion.plan.fuse import fuse
 from fusion.plan.kernel_types import stays_narrow
 from fusion.plan.plan import FusionPlan
-from fusion.schedule.schedule import Kind
+from fusion.plan.planner import Planner
+from fusion.plan.settings import Settings
+from fusion.schedule.tiling import Kind
 from fusion.target.devices import Device, as_device
 
 PASSES = ("inline", "simplify", "float_normalization", "fuse")
@@ -36,10 +38,12 @@ def run_passes(module: Module, device: Device, passes: Sequence[str] = PASSES, s
         raise FusionError(f"unknown pass {unknown[0]!r}; the passes are {', '.join(PASSES)}")
     normalizes = "float_normalization" in passes
     if "fuse" in passes:
-        plan = FusionPlan(device, normalizes, scope=scope)
-        fused = fuse(_prepared(module, passes, open_fusions=True), plan)
+        planner, prepared = Planner(Settings(device, scope, normalizes)), _prepared(module, passes, open_fusions=True)
+        fused = fuse(prepared, planner.add_module(prepared))
         # XLA's own fusions are given up only for something in return.
-        return fused if plan.fusions or not is_optimized(module) else _prepared(module, passes, open_fusions=False)
+        return (
+            fused if planner.plan.fusions or not is_optimized(module) else _prepared(module, passes, open_fusions=False)
+        )
     module = _prepared(module, passes, open_fusions=False)
     return float_normalization(module, lambda i: stays_narrow(i, device)) if normalizes else module
 
@@ -48,9 +52,10 @@ def plan_module(
     module: Module, device: Device, forced_kind: Kind | None = None, scope: Scope = DEFAULT_SCOPE
 ) -> FusionPlan:
     """The fusions that `rewrite` makes, without making them."""
-    plan = FusionPlan(device, forced_kind=forced_kind, scope=scope, optimized=is_optimized(module))
-    plan.add_module(_prepared(module, PASSES, open_fusions=True, removed=plan.removed))
-    return plan
+    planner = Planner(Settings(device, scope, forced_kind=forced_kind))
+    planner.plan.optimized = is_optimized(module)
+    planner.add_module(_prepared(module, PASSES, open_fusions=True, removed=planner.plan.removed))
+    return planner.plan
 
 
 def _prepared(

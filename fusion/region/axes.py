@@ -1,8 +1,8 @@
 """Axis maps: where each element of a value lies in a region's iteration space.
 
-The space has two flat axes: `row` runs over all parallel axes and `column` over all reduced ones. Each
-dimension of a value is a list of digits of those two indices, so reshape, broadcast, transpose and layout
-only regroup digits. A region with a matrix product has further axes, which only its operands and results run along.
+The space has named, flat axes. The matcher calls what its first reduction removes `column`, and the rest `row`.
+Each dimension of a value is a list of digits of those indices, so reshape, broadcast, transpose and layout
+only regroup digits. A region with a contraction has further axes, which only its operands and results run along.
 """
 
 import math

@@ -6,32 +6,38 @@ from collections.abc import Mapping
 from itertools import pairwise
 
 from fusion.hlo.ir import Instruction
-from fusion.region.axes import COLUMN, ROW, Digit, Digits, Space
+from fusion.region.axes import Digit, Digits
 from fusion.region.region import Region
 
 
 class Factors:
-    """A factor is a digit that every value either has whole, within one dimension, or lacks."""
+    """Takes a region, and gives its factors: digits that every value either has whole, in one dimension, or lacks.
+
+    Only a factor can be sharded or shrunk. If one value is `[6,20]` and another `[120]` along the same axis, the
+    factors are the 6 and the 20.
+    """
 
     def __init__(self, region: Region) -> None:
         self._region = region
         self._edges: dict[str, list[int]] = {}  # where every value can be cut
         self.resizable: set[Digit] = set()
         digits = {digit for axis_map in region.maps.values() for dim in axis_map for digit in dim}
-        for axis, length in region.lengths.items():
+        for axis, length in region.axes.items():
             edges = {1, length}
             edges |= {edge for d in digits if d.axis == axis for edge in (d.stride, d.stride * d.size)}
             # Where one value splits an axis as 6x4 and another as 4x6, only whole twelves can be dealt out.
             edges |= {
-                math.lcm(*within) for low, high in pairwise(_shared(edges)) if (within := _within(edges, low, high))
+                math.lcm(*within)
+                for low, high in pairwise(nested_edges(edges))
+                if (within := _within(edges, low, high))
             }
-            self._edges[axis] = _shared(edges)
+            self._edges[axis] = nested_edges(edges)
             stretches = (pair for pair in pairwise(self._edges[axis]) if not _within(edges, *pair))
             self.resizable |= {Digit(axis, high // low, low) for low, high in stretches}
         self.divisible = set(self.resizable)  # among devices
-        if convolution := region.convolution:  # only what two of its three arrays run along
-            held = Counter(piece for value in (convolution, *convolution.operands) for piece in self.of_value(value))
-            self.divisible &= {piece for piece, count in held.items() if count > 1}
+        for contraction in region.contractions:  # a window's axes and a group's belong to one of its three arrays
+            held = Counter(piece for value in (contraction, *contraction.operands) for piece in self.of_value(value))
+            self.divisible -= {piece for piece, count in held.items() if count == 1}
 
     def of_dimension(self, digits: Digits) -> Digits:
         """The digits, cut so that each is either a factor or has no part in one."""
@@ -58,12 +64,9 @@ class Factors:
 
         return Digit(digit.axis, moved(digit.stride * digit.size) // moved(digit.stride), moved(digit.stride))
 
-    def shrunk_space(self, sizes: Mapping[Digit, int]) -> Space:
-        rows, columns = self._region.space
-        return Space(self.shrunk(Digit(ROW, rows), sizes).size, self.shrunk(Digit(COLUMN, columns), sizes).size)
 
-
-def _shared(edges: set[int]) -> list[int]:
+def nested_edges(edges: set[int]) -> list[int]:
+    """The places where an axis can be cut without cutting across any of the others."""
     return sorted(edge for edge in edges if all(edge % other == 0 or other % edge == 0 for other in edges))
 
 

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 from fusion.region.axes import COLUMN, ROW, AxisMap, Digit, Digits, Space, flatten
 
-_WIDEST_INTERLEAVE = 64  # kept columns between two folded ones; a tile must hold them all
+_WIDEST_INTERLEAVE = 64  # kept columns between two reduced ones; a tile must hold them all
 _LEAST_SEGMENT = 8  # shorter ones would leave about as many partials as there were elements
 
 
 class ReducedDigits(NamedTuple):
-    """The digits that a reduction removes."""
+    """The digits of the row index and of the column index that a `reduce` removes."""
 
     rows: Digits
     columns: Digits
@@ -21,7 +21,10 @@ class ReducedDigits(NamedTuple):
         return ReducedDigits(*(flatten([tuple(d for d in digits if d.axis == axis)]) for axis in (ROW, COLUMN)))
 
     def has_partials(self, space: Space, summed_rows: Digit) -> bool:
-        """Whether a program can fold enough of it. Programs already run along `summed_rows`."""
+        """Whether a program can reduce enough of it that few partial results remain for the next launch.
+
+        `summed_rows` is the digit along which the rows of one program already run.
+        """
         if self.columns == (Digit(COLUMN, space.columns),):  # each row gives one partial
             return True
         if not self.columns:  # each program gives one row of partials

@@ -2,62 +2,82 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 from fusion.hlo import opcodes
+from fusion.hlo.dots import sides
 from fusion.hlo.ir import Computation, Instruction
-from fusion.region.axes import COLUMN, ROW, AxisMap, Digit, Space, extent
+from fusion.region.axes import COLUMN, ROW, AxisMap, Digit, Digits, Space, extent
 from fusion.region.reductions import ReducedDigits
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class Region:
-    """A computation of elementwise operations, views and reductions over one iteration space.
+    """A body of instructions, with an axis map for each that says where its elements lie along named axes.
 
-    Its rows may come from a convolution, or from a dot and then be contracted by a second dot.
+    The body holds elementwise operations, views and reductions. A `reduce`, a dot and a convolution are all
+    reductions; the last two are called contractions. Nothing here says which axes are parallel and which are
+    looped over: the schedule decides that.
+
+    A softmax over the last dimension of `f32[6,5,40]` has the axes `row` (30) and `column` (40). Its input has the
+    map `[row/5, row%5, column]`, and its max has `[row/5, row%5]`.
     """
 
-    space: Space
     body: Computation
     maps: Mapping[str, AxisMap]  # by instruction name; a root tuple has none
 
     def map_of(self, instruction: Instruction) -> AxisMap:
         return self.maps[instruction.name]
 
-    @property
+    @cached_property
+    def axes(self) -> dict[str, int]:
+        """The size of the row axis, of the column axis, and of each other axis that is longer than 1."""
+        sizes = {ROW: 1, COLUMN: 1}
+        for digit in sorted({digit for axis_map in self.maps.values() for digits in axis_map for digit in digits}):
+            sizes[digit.axis] = max(sizes.get(digit.axis, 1), digit.stride * digit.size)
+        return sizes
+
+    @cached_property
+    def space(self) -> Space:
+        return Space(self.axes[ROW], self.axes[COLUMN])
+
+    @cached_property
     def contractions(self) -> list[Instruction]:
-        """None, a convolution, or attention's two dots in order."""
         return [instruction for instruction in self.body.instructions if instruction.opcode in opcodes.PRODUCTS]
 
-    @property
-    def convolution(self) -> Instruction | None:
-        return next((product for product in self.contractions if product.opcode == "convolution"), None)
+    @cached_property
+    def windowed(self) -> Instruction | None:
+        """The contraction that reads its operands through sliding windows, which axis maps cannot express."""
+        return next((each for each in self.contractions if each.opcode == "convolution"), None)
 
-    @property
-    def lengths(self) -> dict[str, int]:
-        """Of the rows, the columns, and each other axis that is longer than 1."""
-        lengths = {ROW: self.space.rows, COLUMN: self.space.columns}
-        for digit in {digit for axis_map in self.maps.values() for digits in axis_map for digit in digits}:
-            lengths[digit.axis] = max(lengths.get(digit.axis, 1), digit.stride * digit.size)
-        return lengths
+    def indices_read(self, value: Instruction) -> Digits:
+        """The digits that a parameter's address or an iota's value depends on. Other instructions read none."""
+        if value.opcode == "iota":
+            return self.map_of(value)[value.integers("iota_dimension")[0]]
+        return tuple(digit for digits in self.map_of(value) for digit in digits) if value.opcode == "parameter" else ()
 
-    def is_partial(self, instruction: Instruction) -> bool:
-        """Whether it is a reduction other than along the row, which a later launch finishes."""
-        return instruction.opcode == "reduce" and not self.space.is_per_row(self.map_of(instruction))
+    def removed_digits(self, reduction: Instruction) -> Digits:
+        """The digits that a `reduce` or a dot sums over."""
+        dimensions = reduction.dimensions if reduction.opcode == "reduce" else sides(reduction)[0].contracted
+        return tuple(digit for axis in dimensions for digit in self.map_of(reduction.operands[0])[axis])
 
     def reduced_digits(self, reduce: Instruction) -> ReducedDigits:
         return ReducedDigits.of(self.map_of(reduce.operands[0]), reduce.dimensions)
 
+    def is_partial(self, instruction: Instruction) -> bool:
+        """Whether it is a `reduce` other than along the row, which a later launch finishes."""
+        return instruction.opcode == "reduce" and not self.space.is_per_row(self.map_of(instruction))
+
     def is_column_sum(self, instruction: Instruction) -> bool:
-        """Whether it is a reduction over rows alone."""
+        """Whether it is a `reduce` over rows alone, such as a norm's weight gradient."""
         return self.is_partial(instruction) and not self.reduced_digits(instruction).columns
 
-    @property
+    @cached_property
     def summed_rows(self) -> Digit:
         """The digit of the row index that every column sum removes. One program's rows differ only there."""
-        sums = [
-            self.reduced_digits(i).rows or (Digit(ROW, 1),) for i in self.body.instructions if self.is_column_sum(i)
-        ]
-        return min((rows[0] for rows in sums), key=lambda digit: digit.size, default=Digit(ROW, self.space.rows))
+        sums = filter(self.is_column_sum, self.body.instructions)
+        digits = [(self.reduced_digits(reduce).rows or (Digit(ROW, 1),))[0] for reduce in sums]
+        return min(digits, key=lambda digit: digit.size, default=Digit(ROW, self.space.rows))
 
     def keeps_columns(self, instruction: Instruction) -> bool:
         return extent(self.map_of(instruction), COLUMN) > 1

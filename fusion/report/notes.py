@@ -1,9 +1,7 @@
 """What a reader has to know about a fusion with a matrix product, or about one that did not get its products."""
 
 from fusion.plan.plan import Fusion
-from fusion.schedule.heads import Heads
-from fusion.schedule.key_sweeps import KeySweeps
-from fusion.schedule.masks import find_masks
+from fusion.schedule.reductions import OnlineSum
 from fusion.target.devices import Device
 from fusion.target.products import compute_type, compute_type_reason
 
@@ -15,13 +13,13 @@ _SKIPS_BLOCKS = "Attention skips fully masked blocks. That assumes finite inputs
 
 
 def notes_on(fusion: Fusion, device: Device) -> list[str]:
-    region, notes = fusion.region, list[str]()
+    region, notes = fusion.region, list(fusion.notes)
     if obstacle := fusion.match.not_attention:
         notes.append(f"Not fused as attention ({obstacle.code}): {obstacle.reason}.")
-    if region.contractions and not region.convolution:
-        plan = KeySweeps(Heads(region))
-        notes += [_MOVES_ROUNDING] * (plan.heads.contraction in plan.relative)
-        notes += [_SKIPS_BLOCKS] * bool(find_masks(plan))
+    if region.contractions and not region.windowed:
+        plan = fusion.schedule.loops
+        notes += [_MOVES_ROUNDING] * any(isinstance(plan.reductions.get(dot), OnlineSum) for dot in plan.contractions)
+        notes += [_SKIPS_BLOCKS] * bool(fusion.schedule.masks)
         if len(plan.sweeps) > 1:
             notes.append(f"This attention is no plain softmax, so it computes the scores {len(plan.sweeps)} times.")
     for product in region.contractions:

@@ -8,6 +8,7 @@ from fusion.hlo.ir import Module
 from fusion.hlo.reducing import reduced_array, reduced_axes
 from fusion.match.matcher import Scope
 from fusion.match.remarks import Missed
+from fusion.plan.cost import unfused_bytes
 from fusion.plan.pipeline import plan_module
 from fusion.plan.plan import Fusion, FusionPlan
 from fusion.report.accounting import all_missed
@@ -15,7 +16,6 @@ from fusion.report.advice import advice_for, attention_advice
 from fusion.report.entries import FusionEntry, MissedEntry, RemovedEntry, TanhEntry
 from fusion.report.notes import notes_on
 from fusion.report.row_type import row_type
-from fusion.schedule.traffic import fused_bytes, unfused_bytes
 from fusion.target.devices import Device, as_device
 from fusion.target.products import compute_type
 from fusion.target.tanh import tanh_path
@@ -105,7 +105,7 @@ def _fusion_entry(fusion: Fusion, device: Device) -> FusionEntry:
         reductions=len(match.reductions),
         instructions=[instruction.name for instruction in match.covered],
         bytes_before=unfused_bytes(match.covered),
-        bytes_after=fused_bytes(fusion.region, fusion.schedule),
+        bytes_after=fusion.traffic,
         source=next((i.source for i in (seed, *match.reductions, *match.covered) if i.source), None),
         shape=list(next(reduced, seed).shape.dims),
         dtype=row_type(match.region),

@@ -9,10 +9,10 @@ import jax
 import numpy as np
 
 from fusion.emit.emitter import emit_kernel
-from fusion.emit.kernel import Buffer
 from fusion.hlo.errors import FusionError
 from fusion.hlo.ir import Computation, Module
 from fusion.hlo.shape import Shape
+from fusion.kernel.expressions import Buffer
 from fusion.plan.plan import Fusion, FusionPlan
 from fusion.runtime import gpu, jaxlib_internals
 from fusion.runtime.absent_gpu import compile_for_h100
@@ -52,13 +52,13 @@ def distinct_fusions(plan: FusionPlan) -> list[list[Fusion]]:
     """Identical layers together, so that each is measured once."""
     groups: defaultdict[str, list[Fusion]] = defaultdict(list)
     for fusion in plan.fusions:
-        groups[emit_kernel(fusion.pattern, fusion.region, fusion.schedule, plan.device).source].append(fusion)
+        groups[emit_kernel(fusion.pattern, fusion.schedule).source].append(fusion)
     return list(groups.values())
 
 
 def measure(fusion: Fusion, device: Device, timed: bool) -> tuple[Measurement, Measurement, str | None]:
     """XLA's figures, ours, and the clock that timed them. Both sides use the same arrays, in the module's layouts."""
-    kernel = emit_kernel(fusion.pattern, fusion.region, fusion.schedule, device)
+    kernel = emit_kernel(fusion.pattern, fusion.schedule)
     sides = (jax.jit(as_jax_function(fusion.match.region.body)), jax.jit(gpu.kernel_function(kernel, device)))
     seconds: Sequence[float | None] = (None, None)
     clock = None

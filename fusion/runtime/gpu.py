@@ -9,7 +9,9 @@ import triton
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from fusion.emit.kernel import ENABLE_FP_FUSION, Buffer, Config, Kernel, Launch
+from fusion.emit.kernel import ENABLE_FP_FUSION, Kernel
+from fusion.kernel.expressions import Buffer
+from fusion.kernel.ir import Config, Launch
 from fusion.runtime import jax_triton_versions, jaxlib_internals
 from fusion.runtime.arrays import Array, numpy_dtype
 from fusion.runtime.loading import load_source

@@ -6,7 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fusion.emit.kernel import Buffer, Kernel, Launch
+from fusion.emit.kernel import Kernel
+from fusion.kernel.expressions import Buffer
+from fusion.kernel.ir import Launch
 from fusion.runtime import models, triton_internals
 from fusion.runtime.arrays import Array, numpy_dtype
 from fusion.runtime.loading import load_source

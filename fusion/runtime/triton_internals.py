@@ -15,7 +15,7 @@ from triton.compiler import ASTSource
 from triton.language.extra import libdevice
 from triton.runtime import interpreter
 
-from fusion.emit.code import triton_type_name
+from fusion.emit.types import triton_type_name
 from fusion.hlo.errors import FusionError
 from fusion.runtime.arrays import Array, numpy_dtype
 from fusion.runtime.models import ArrayFunction, truncated_to_tf32

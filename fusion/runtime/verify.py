@@ -9,7 +9,6 @@ from fusion.emit.emitter import emit_kernel
 from fusion.emit.kernel import Kernel
 from fusion.hlo import dtypes, opcodes
 from fusion.hlo.ir import Computation, Module
-from fusion.plan.kernel_types import normalize_region
 from fusion.plan.plan import Fusion, FusionPlan
 from fusion.region.axes import Space
 from fusion.region.region import Region
@@ -17,13 +16,11 @@ from fusion.runtime.arrays import Array, from_storage, numpy_dtype, to_storage
 from fusion.runtime.interpret import KernelFault
 from fusion.runtime.references import as_computed, in_float64
 from fusion.runtime.samples import Sample, draw
-from fusion.runtime.shrink import shrink_attention, shrink_convolution, shrink_rows
+from fusion.runtime.shrink import affordable
 from fusion.runtime.tolerance import COMPUTE_ULPS, compare, summation_ulps
 from fusion.runtime.xla import compile_reference
-from fusion.schedule.heads import Heads
-from fusion.schedule.key_sweeps import KeySweeps
-from fusion.schedule.masks import find_masks
-from fusion.schedule.schedule import ceil_div
+from fusion.schedule.schedule import Schedule
+from fusion.schedule.tiling import ceil_div
 from fusion.target.devices import Device
 from fusion.target.products import compute_type, sum_length
 
@@ -31,8 +28,8 @@ Runner = Callable[[Kernel, Sequence[Array], int], list[Array]]  # kernel, operan
 
 _MOST_ELEMENTS = 2**17
 _MOST_FOR_ALL_ROUNDS = 2**19  # elements; longer rows run with two configurations only
-_MOST_TILES = 24  # of rows; the interpreter takes milliseconds for each
-_LEAST_ROWS = _MOST_PARTS = 3
+_FINITE = tuple(sample for sample in Sample if sample is not Sample.SPECIAL)
+_MOST_PARTS = 3
 _LEAST_SAMPLE = 16  # elements of each result, over all draws of one kind
 
 
@@ -47,23 +44,29 @@ def verify_plan(plan: FusionPlan, run: Runner) -> Iterator[tuple[Fusion, Verdict
     """Big regions run on a smaller space, with the same schedule. Identical layers run once."""
     verdicts: dict[str, Verdict] = {}
     for fusion in plan.fusions:
-        original = _affordable(fusion)
-        schedule = replace(fusion.schedule, parts=min(fusion.schedule.parts, _MOST_PARTS))
-        kernel = emit_kernel(fusion.pattern, plan.kernel_region(original), schedule, plan.device)
+        original = affordable(fusion.match.region, fusion.schedule, _MOST_ELEMENTS)
+        tiling = fusion.schedule.tiling
+        if original.contractions:  # their sums have shrunk
+            tiling = replace(tiling, parts=min(tiling.parts, _MOST_PARTS))
+        schedule = Schedule.of(plan.settings.kernel_region(original), plan.device, tiling)
+        kernel = emit_kernel(fusion.pattern, schedule)
         if kernel.source not in verdicts:
-            verdicts[kernel.source] = verify_kernel(kernel, original, run, plan.device)
+            verdicts[kernel.source] = verify_kernel(kernel, original, run, plan.device, _samples_for(schedule))
         yield fusion, verdicts[kernel.source]
 
 
-def verify_kernel(kernel: Kernel, original: Region, run: Runner, device: Device) -> Verdict:
+def verify_kernel(
+    kernel: Kernel, original: Region, run: Runner, device: Device, samples: Sequence[Sample] = _FINITE
+) -> Verdict:
     """Each kind of sample goes through another of the kernel's configurations, until both are used up."""
-    body, (rows, columns) = original.body, original.space
+    body, space = original.body, original.space
+    rows, columns = space
     baseline = compile_reference(Module.of(as_computed(body, device)))
     exact = compile_reference(Module.of(in_float64(body)))
     epsilon = sum_epsilon(body, device)
     smallest = min(result.shape.size for result in body.results)
     draws = min(ceil_div(_LEAST_SAMPLE, smallest), ceil_div(_MOST_ELEMENTS, rows * columns))
-    generator, samples, worst = np.random.default_rng(0), _samples_for(original, device), 0.0
+    generator, worst = np.random.default_rng(0), 0.0
     rounds = max(len(samples), len(kernel.launches[0].configs)) if rows * columns <= _MOST_FOR_ALL_ROUNDS else 2
     for config in range(rounds):
         sample = samples[config % len(samples)]
@@ -71,7 +74,7 @@ def verify_kernel(kernel: Kernel, original: Region, run: Runner, device: Device)
         try:
             outputs = [_run_in_layout(kernel, each, run, config) for each in inputs]
         except KernelFault as fault:
-            return Verdict(original.space, np.inf, str(fault))
+            return Verdict(space, np.inf, str(fault))
         sides = (outputs, [baseline(each) for each in inputs], [exact(each) for each in inputs])
         for index, result in enumerate(body.results):
             ours, xla, truth = (np.stack([results[index] for results in side]) for side in sides)
@@ -79,8 +82,8 @@ def verify_kernel(kernel: Kernel, original: Region, run: Runner, device: Device)
             worst, at = max(worst, comparison.worst), comparison.index
             if not comparison.passed:
                 found = f"{result.name}{list(at[1:])} is {ours[at]} on {sample} inputs"
-                return Verdict(original.space, worst, f"{found}; XLA gives {xla[at]}, and {truth[at]} in float64")
-    return Verdict(original.space, worst)
+                return Verdict(space, worst, f"{found}; XLA gives {xla[at]}, and {truth[at]} in float64")
+    return Verdict(space, worst)
 
 
 def sum_epsilon(body: Computation, device: Device) -> float:
@@ -97,26 +100,10 @@ def _run_in_layout(kernel: Kernel, inputs: Sequence[Array], run: Runner, config:
     return [from_storage(values, buffer.shape) for values, buffer in results]
 
 
-def _samples_for(region: Region, device: Device) -> list[Sample]:
+def _samples_for(schedule: Schedule) -> Sequence[Sample]:
     """Infinities and NaNs, unless there is no right answer for them.
 
     Skipping masked blocks assumes that there are none. XLA's own convolutions disagree on whether they reach
     the padding and the other groups.
     """
-    is_finite = region.convolution or (
-        region.contractions and find_masks(KeySweeps(Heads(normalize_region(region, device))))
-    )
-    return [sample for sample in Sample if not is_finite or sample is not Sample.SPECIAL]
-
-
-def _affordable(fusion: Fusion) -> Region:
-    region, tile_rows = fusion.match.region, fusion.schedule.tiles[0].rows
-    rows, columns = region.space
-    if region.convolution:
-        arrays = (region.convolution, *region.convolution.operands)
-        return shrink_convolution(region) if max(array.shape.size for array in arrays) > _MOST_ELEMENTS else region
-    if region.contractions:
-        return shrink_attention(region) if rows * columns > _MOST_ELEMENTS else region
-    affordable = min(_MOST_ELEMENTS // columns, _MOST_TILES * tile_rows)
-    # More than one program.
-    return shrink_rows(region, max(affordable, _LEAST_ROWS, 3 * tile_rows * fusion.schedule.row_steps))
+    return _FINITE if schedule.windows or schedule.masks else tuple(Sample)

@@ -1,8 +1,10 @@
 """A convolution's bundles and tiles."""
 
+from dataclasses import replace
+
 from fusion.hlo import dtypes
-from fusion.region.region import Region
 from fusion.schedule.implicit_gemm import ImplicitGemm
+from fusion.schedule.loops import LoopPlan
 from fusion.schedule.product_tiles import (
     LEAST_SIDE,
     LEAST_SUM_OF_A_PART,
@@ -10,25 +12,26 @@ from fusion.schedule.product_tiles import (
     best_tiles,
     padded,
     parts_for,
-    product_schedule,
+    product_tiling,
     stages_for,
 )
-from fusion.schedule.schedule import Kind, Schedule, Tile, ceil_div, power_of_two_below
+from fusion.schedule.tiling import Kind, Tile, Tiling, ceil_div, power_of_two_below
 from fusion.target.devices import Device, architecture
 from fusion.target.products import compute_type, uses_matrix_units
 
 
-def convolution_schedule(region: Region, device: Device, kind: Kind | None) -> Schedule:
-    single = ImplicitGemm(region)
-    computed = compute_type(single.instruction, device)
+def convolution_tiling(plan: LoopPlan, device: Device, kind: Kind | None) -> Tiling:
+    (instruction,) = plan.contractions
+    single = ImplicitGemm(instruction)
+    computed = compute_type(instruction, device)
     has_units = uses_matrix_units(computed, device)
-    size = max(dtypes.bits(computed), *(dtypes.bits(o.shape.dtype) for o in single.instruction.operands)) // 8
+    size = max(dtypes.bits(computed), *(dtypes.bits(o.shape.dtype) for o in instruction.operands)) // 8
     # Off the diagonal a bundle multiplies zeros, which only matrix units can afford.
     channels = 32 if has_units else LEAST_SIDE
     bundle = min(power_of_two_below(channels / max(single.inputs, single.outputs)), single.convolution.groups)
-    gemm = ImplicitGemm(region, bundle)
+    gemm = ImplicitGemm(instruction, bundle)
     line = 128 // size if has_units else LEAST_SIDE
-    shapes = (  # rows, columns, warps, stages and depth, best guess first
+    shapes = (  # positions, output features, warps, stages and terms of the sum, best guess first
         (128, 64, 4, 3, line),
         (128, 64, 8, 1, line),  # only loads that are not pipelined go through L1, which has a window's neighbours
         (64, 64, 4, 4, line),
@@ -36,18 +39,18 @@ def convolution_schedule(region: Region, device: Device, kind: Kind | None) -> S
         (32, 32, 4, 2, LEAST_SIDE),
     )
 
-    def fitted(rows: int, columns: int, warps: int, stages: int, depth: int) -> Tile:
-        sides = min(rows, max(padded(gemm.rows), min(rows, WGMMA_ROWS))), min(columns, padded(gemm.columns))
-        return Tile(*sides, warps, stages_for(stages, device), padded(min(depth, gemm.depth)))
+    def fitted(rows: int, width: int, warps: int, stages: int, depth: int) -> Tile:
+        rows, width = min(rows, max(padded(gemm.rows), min(rows, WGMMA_ROWS))), min(width, padded(gemm.columns))
+        return Tile(rows, padded(min(depth, gemm.depth)), warps, stages_for(stages, device), width)
 
     def footprint(tile: Tile) -> tuple[int, float]:
-        shared = (tile.rows + tile.columns) * tile.depth * size * (tile.stages + 1)
-        words = tile.rows * tile.columns * (1 if has_units else 4) + tile.rows * tile.depth * size / 2
-        return max(shared, tile.rows * tile.columns * 4), words / tile.warps / 32
+        shared = (tile.rows + tile.width) * tile.columns * size * (tile.stages + 1)
+        words = tile.rows * tile.width * (1 if has_units else 4) + tile.rows * tile.columns * size / 2
+        return max(shared, tile.rows * tile.width * 4), words / tile.warps / 32
 
     tiles = best_tiles(
         [fitted(*shape) for shape in shapes], footprint, gemm.bundles * gemm.rows * gemm.depth * gemm.columns, device
     )
-    programs = gemm.bundles * ceil_div(gemm.rows, tiles[0].rows) * ceil_div(gemm.columns, tiles[0].columns)
+    programs = gemm.bundles * ceil_div(gemm.rows, tiles[0].rows) * ceil_div(gemm.columns, tiles[0].width)
     wanted = min(4 * architecture(device).processors // programs, gemm.depth // LEAST_SUM_OF_A_PART)
-    return product_schedule(region, tiles, parts_for(wanted, kind), bundle)
+    return replace(product_tiling(plan.region, tiles, parts_for(wanted, kind)), bundle=bundle, peels_tail=False)

@@ -3,20 +3,21 @@
 import math
 
 from fusion.hlo.convolutions import Convolution
-from fusion.region.region import Region
+from fusion.hlo.ir import Instruction
 
 
 class ImplicitGemm:
-    """One product covers a bundle of neighbouring groups, so that narrow groups still load whole cache lines.
+    """Takes a convolution, and gives the sizes of the matrix products that compute it.
+
+    One product covers a bundle of neighbouring groups, so that narrow groups still load whole cache lines.
 
     Feature groups lie side by side along the sum, against block-diagonal weights. Batch groups lie side by side
     along the rows, and only the diagonal blocks of the result are kept.
     """
 
-    def __init__(self, region: Region, bundle: int = 1) -> None:
-        assert region.convolution
-        self.instruction, self.bundle = region.convolution, bundle
-        self.convolution = convolution = Convolution.of(region.convolution)
+    def __init__(self, instruction: Instruction, bundle: int = 1) -> None:
+        self.instruction, self.bundle = instruction, bundle
+        self.convolution = convolution = Convolution.of(instruction)
         lhs, rhs, result = convolution.lhs, convolution.rhs, convolution.result
         self.grouped_label = "b" if convolution.batch_groups > 1 else "f"
         self.inputs = lhs.size(self.grouped_label) // convolution.groups  # of one group, along that axis of the lhs

@@ -7,16 +7,18 @@ from fusion.hlo import dtypes, opcodes, reducers
 from fusion.hlo.ir import Instruction, post_order
 from fusion.hlo.literals import uniform_value
 from fusion.region.axes import COLUMN, ROW
-from fusion.schedule.key_sweeps import KeySweeps
+from fusion.schedule import intervals
+from fusion.schedule.loops import LoopPlan
+from fusion.schedule.reductions import OnlineSum
 
 HIGHEST_FILL = -0.99e9  # -1e9, also once it is rounded to bf16
 _HIGHEST_SCALED_FILL = -1e7  # what a scale applied after the mask may make of it
 _MODERATE = 1e5
-_BOUNDED_LOGIC = ("and", "not", "or")
-_BOUNDED_ARITHMETIC = ("abs", "add", "maximum", "minimum", "multiply", "negate", "subtract")
 
 
 class Mask(NamedTuple):
+    """A condition that, where it has the value `hides_when`, keeps a key from changing any sum."""
+
     condition: Instruction
     hides_when: bool
     fill: float  # about the most that a hidden score can be
@@ -37,9 +39,9 @@ class _Range(NamedTuple):
 _UNKNOWN, _ANYTHING = _Range(0, 0), _Range(-math.inf, math.inf)
 
 
-def find_masks(plan: KeySweeps) -> list[Mask]:
-    """Each hides a block from every fold. None is found unless one sweep does all the work."""
-    if len(plan.sweeps) > 1 or plan.heads.contraction not in plan.relative:
+def find_masks(plan: LoopPlan) -> list[Mask]:
+    """Skipping assumes finite inputs, so only a flash attention that takes one sweep gets any masks."""
+    if len(plan.sweeps) > 1 or not any(isinstance(plan.reductions.get(dot), OnlineSum) for dot in plan.contractions):
         return []
     bounded, masks = _bounded_values(plan), list[Mask]()
 
@@ -49,17 +51,17 @@ def find_masks(plan: KeySweeps) -> list[Mask]:
                 if (fill := _fill(plan, value, outcome)) is not None:
                     masks.append(Mask(value, outcome, fill))
                     return ()
-        return () if value is plan.heads.scores or not plan.has_columns(value) else value.operands
+        return () if value in plan.contractions or not plan.has_columns(value) else value.operands
 
-    for _ in post_order(map(plan.summand, plan.sweeps[0]), unless_a_mask):
+    for _ in post_order(plan.sweeps[0].inputs, unless_a_mask):
         pass
     return masks
 
 
-def _bounded_values(plan: KeySweeps) -> set[Instruction]:
+def _bounded_values(plan: LoopPlan) -> set[Instruction]:
     """Those with cheap bounds over a block: functions of the query or of the key, and simple combinations of such."""
-    late, bounded = {plan.heads.scores}, set[Instruction]()
-    for value in plan.heads.region.body.instructions:
+    late, bounded = set(plan.contractions), set[Instruction]()
+    for value in plan.spans:
         if plan.level[value] or not late.isdisjoint(value.operands):
             late.add(value)
         is_combination = bounded.issuperset(value.operands) and _has_bounds_rule(value)
@@ -69,33 +71,34 @@ def _bounded_values(plan: KeySweeps) -> set[Instruction]:
 
 
 def _has_bounds_rule(value: Instruction) -> bool:
-    """Whether `emit/bounds.py` can bound it, given bounds on its operands."""
+    """Whether `kernel/bounds.py` can bound it, given bounds on its operands."""
     dtype = value.shape.dtype
     if value.opcode == "convert":
         source = value.operands[0].shape.dtype
         if dtype in dtypes.INTEGERS:
             return source not in dtypes.FLOATS
         return dtype == "pred" or dtype in dtypes.WIDE_FLOATS or (dtype in dtypes.HALVES and source in ("pred", "f32"))
-    rules = _BOUNDED_LOGIC if dtype == "pred" else _BOUNDED_ARITHMETIC
+    rules = intervals.LOGIC if dtype == "pred" else intervals.ARITHMETIC
     return value.opcode in opcodes.VIEWS or value.opcode in ("compare", "copy", "select", *rules)
 
 
-def _fill(plan: KeySweeps, condition: Instruction, outcome: bool) -> float | None:
-    """The scores where the condition has this outcome, if no fold would notice those keys."""
+def _fill(plan: LoopPlan, condition: Instruction, outcome: bool) -> float | None:
+    """The scores where the condition has this outcome, if no reduction would notice those keys."""
     ranges = {condition: _Range(outcome, outcome, True)}
-    for value in plan.heads.region.body.instructions:
+    for value in plan.region.body.instructions:
         if value not in ranges:
             ranges[value] = _range(value, [ranges[operand] for operand in value.operands])
     if not any(each.high <= HIGHEST_FILL and plan.has_columns(value) for value, each in ranges.items()):
         return None
-    fills = []
-    for fold in plan.sweeps[0]:
-        if fold in plan.relative:
-            exponent = plan.relative[fold].exponent
-            fills.append(ranges[exponent.values].high * min(exponent.scale, 1))
-        elif fold is plan.pivot:
-            fills.append(ranges[fold.operands[0]].high)
-        elif ranges[fold.operands[0]].value != reducers.neutral_value(reducers.combiner_of(fold), fold.shape.dtype):
+    fills, reductions = [], plan.sweeps[0].reductions
+    running_maxima = {each.running_max for each in reductions if isinstance(each, OnlineSum)}
+    for reduction in reductions:
+        value, summand = reduction.instruction, ranges[reduction.summand]
+        if isinstance(reduction, OnlineSum) and reduction.is_exponential:
+            fills.append(ranges[reduction.values].high * min(reduction.scale, 1))
+        elif value in running_maxima:
+            fills.append(summand.high)
+        elif summand.value != reducers.neutral_value(reducers.combiner_of(value), value.shape.dtype):
             return None
     return max(fills) if all(fill <= _HIGHEST_SCALED_FILL for fill in fills) else None
 
@@ -130,15 +133,9 @@ def _arithmetic(opcode: str, operands: list[_Range]) -> _Range | None:
     match opcode:
         case "convert":
             return a
-        case "negate":
-            return _Range(-a.high, -a.low, is_exact)
-        case "add":
-            return _Range(a.low + b.low, a.high + b.high, is_exact)
-        case "subtract":
-            return _Range(a.low - b.high, a.high - b.low, is_exact)
-        case "maximum" | "minimum":
-            pick = max if opcode == "maximum" else min
-            return _Range(pick(a.low, b.low), pick(a.high, b.high), is_exact)
+        case "add" | "maximum" | "minimum" | "negate" | "subtract":
+            low, high = intervals.ARITHMETIC[opcode](a[:2], b[:2], intervals.Extremes(min, max))
+            return _Range(low, high, is_exact)
         case "multiply" | "divide" if b.value is not None and (b.value or opcode == "multiply"):
             factor = b.value if opcode == "multiply" else 1 / b.value
             if is_exact or abs(factor) < _MODERATE:
@@ -156,8 +153,7 @@ def _truth(value: Instruction, known: list[float | None]) -> _Range:
     if None not in known and opcode in ("and", "or", "convert", "not"):
         return _exactly(bool(known[0]) != (opcode == "not"))
     if opcode == "compare" and (a := known[0]) is not None and (b := known[1]) is not None and {a, b} <= {0, 0.5, 1}:
-        outcomes = {"EQ": a == b, "NE": a != b, "LT": a < b, "LE": a <= b, "GT": a > b, "GE": a >= b}
-        return _exactly(outcomes[value.attributes["direction"]])
+        return _exactly(intervals.comparison(value.attributes["direction"], (a, a), (b, b))[0])
     return _Range(0, 1, True)
 
 

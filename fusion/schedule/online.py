@@ -1,124 +1,137 @@
-"""Sums that need a row statistic, restated so that they share a pass with that statistic."""
+"""Recognising the sums that need a row statistic, and yet can share a sweep with that statistic."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple
+import math
+from collections.abc import Callable, Mapping, Sequence
 
-from fusion.hlo import dtypes, reducers
+from fusion.hlo import dtypes, opcodes, reducers
 from fusion.hlo.ir import Instruction, past_views, post_order
 from fusion.hlo.literals import splat_value
+from fusion.schedule.reductions import CentredSquares, LinearSum, OnlineSum, Reduction, Step, Term
 
 _DEEPEST_TERM, _MOST_TERMS = 6, 3
+# An underflow in the product of two values shows in their sum. A third could scale it back up, and hide it.
+_MOST_VALUES_OF_A_TERM = 2
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Fold:
-    """A reduction as written."""
+class OnlineForms:
+    """Takes a sum as written, and gives a form of it that fits into an earlier sweep, or None.
 
-    reduce: Instruction
-    values: Instruction
+    `level` counts the sweeps that must end before a value is known. In a softmax, the sum of `exp(x - max)` has a
+    summand of level 1, and `in_sweep(that sum, 0, ...)` gives an `OnlineSum` whose only input is `x`.
+    """
 
-    @property
-    def inputs(self) -> tuple[Instruction, ...]:
-        """What each tile contributes."""
-        return (self.values,)
+    def __init__(
+        self, level: Mapping[Instruction, int], has_columns: Callable[[Instruction], bool], moves_roundings: bool
+    ) -> None:
+        self._level, self._has_columns, self._moves_roundings = level, has_columns, moves_roundings
 
-    @property
-    def statistics(self) -> tuple[Instruction, ...]:
-        """Values of the whole row that are needed only once the pass is over."""
-        return ()
+    def in_sweep(self, written: Reduction, sweep: int, others: Sequence[Reduction]) -> Reduction | None:
+        """`others` are the reductions that the sweep has so far."""
+        return self._online_sum(written, sweep, others) or self._centred_squares(written, sweep)
 
+    def linear_sum(self, written: Reduction) -> LinearSum | None:
+        """Takes the latest statistics out of a sum, if they only scale its terms."""
+        terms = self._terms(written.summand, self._level[written.summand], _DEEPEST_TERM)
+        if not terms or len(terms) > _MOST_TERMS or any(len(t.values) > _MOST_VALUES_OF_A_TERM for t in terms):
+            return None
+        inputs = tuple(value for term in terms for value in term.values)
+        statistics = tuple(statistic for term in terms for _, statistic in term.scales)
+        return LinearSum(written.instruction, written.summand, inputs, statistics, tuple(terms))
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Shifted(Fold):
-    """A sum over `values - shifts[0] - shifts[1] …`, where the shifts are row statistics."""
+    def _online_sum(self, written: Reduction, sweep: int, others: Sequence[Reduction]) -> OnlineSum | None:
+        core, steps, dropped = written.summand, list[Step](), list[Step]()
+        while core.opcode not in ("exponential", "exp2", "subtract"):
+            if core.opcode == "convert" and (unrounded := _unrounded(core)) is not core:
+                dropped.append(Step(core, unrounded))
+                core = unrounded
+            elif scaled := self._scaled_operand(core, sweep):
+                steps.insert(0, Step(core, scaled))
+                core = scaled
+            else:
+                return None
+        difference, scale = (core, 1.0) if core.opcode == "subtract" else _peel_scale(core.operands[0])
+        values, shifts = self._peel_shifts(difference, sweep)
+        running_max = _max_behind(shifts[0], others) if shifts else None
+        if running_max is None or self._level[values] > sweep:
+            return None
+        summed_in = "f32" if written.instruction.opcode == "dot" else written.instruction.shape.dtype
+        passed = {step.instruction.shape.dtype for step in steps} - {summed_in}
+        if {value.shape.dtype for value in (core, values, running_max, *shifts)} != {summed_in}:
+            return None
+        if passed and not (self._moves_roundings and passed <= dtypes.HALVES):
+            return None
+        is_own_max = past_views(running_max.operands[0]) is past_views(values)
+        if core.opcode == "subtract" and (passed or not is_own_max or written.instruction.opcode == "dot"):
+            return None  # differences from any other max could cancel
+        deferred = tuple(step for step in steps if any(self._level[other] > sweep for other in step.others))
+        weights = [other for step in steps if step not in deferred for other in step.others]
+        return OnlineSum(
+            written.instruction,
+            written.summand,
+            inputs=(values, *weights),
+            statistics=(*shifts, *(other for step in deferred for other in step.others)),
+            core=core,
+            values=values,
+            shifts=shifts,
+            scale=scale,
+            running_max=running_max,
+            deferred=deferred,
+            dropped=tuple(dropped),
+            is_weighted=bool(weights),
+            rounds_to_f16="f16" in passed,
+            is_shifted_by_max=is_own_max and _past_guards(shifts[0]) is running_max,
+        )
 
-    shifts: tuple[Instruction, ...]
+    def _centred_squares(self, written: Reduction, sweep: int) -> CentredSquares | None:
+        if written.instruction.opcode != "reduce" or not (difference := _squared(_unrounded(written.summand))):
+            return None
+        values, shifts = self._peel_shifts(difference, sweep)
+        if len(shifts) != 1 or self._level[values] > sweep:
+            return None
+        is_mean = any(reducers.combiner(reduce) == "add" for reduce in _reduces_behind(shifts[0]))
+        return CentredSquares(written.instruction, written.summand, (values,), shifts) if is_mean else None
 
-    @property
-    def statistics(self) -> tuple[Instruction, ...]:
-        return self.shifts
+    def _scaled_operand(self, value: Instruction, sweep: int) -> Instruction | None:
+        """The one operand that waits for a statistic and varies along the row, if `value` is proportional to it."""
+        late = [n for n, each in enumerate(value.operands) if self._level[each] > sweep and self._has_columns(each)]
+        if len(late) != 1:
+            return None
+        if value.opcode == "select":
+            is_proportional = late[0] > 0 and splat_value(value.operands[3 - late[0]]) == 0
+        elif value.opcode == "divide":
+            is_proportional = late[0] == 0
+        else:
+            is_proportional = value.opcode in opcodes.VIEWS or value.opcode in ("convert", "copy", "multiply")
+        return value.operands[late[0]] if is_proportional else None
 
+    def _peel_shifts(self, value: Instruction, sweep: int) -> tuple[Instruction, tuple[Instruction, ...]]:
+        """`value` as something less some statistics that are not known before the sweep."""
+        shifts: tuple[Instruction, ...] = ()
+        while (difference := _unrounded(value)).opcode == "subtract":
+            shift = difference.operands[1]
+            if self._has_columns(shift) or self._level[shift] <= sweep:
+                break
+            value, shifts = difference.operands[0], (shift, *shifts)
+        return value, shifts
 
-@dataclass(frozen=True, slots=True, eq=False)
-class CentredSquares(Shifted):
-    """Σ (x - c)², by Welford's recurrence."""
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class Weighted(Shifted):
-    """Σ w·(z - c), over the columns that all masks keep, relative to the running max of z."""
-
-    masks: tuple[tuple[Instruction, bool], ...]  # a condition, and the value of it that keeps a column
-    weights: tuple[Instruction, ...]
-
-    @property
-    def inputs(self) -> tuple[Instruction, ...]:
-        return (self.values, *(condition for condition, _ in self.masks), *self.weights)
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class Exponentials(Weighted):
-    """Σ w·exp(k·(z - c)), rescaled whenever the running max of z grows."""
-
-    exponential: Instruction
-    scale: float
-
-
-class Exponent(NamedTuple):
-    """`scale * (values - shifts[0] - shifts[1] …)`"""
-
-    values: Instruction
-    shifts: tuple[Instruction, ...]
-    scale: float
-
-
-class Term(NamedTuple):
-    """± the product of `values`, then multiplied or divided by each statistic in `scales`."""
-
-    negated: bool
-    values: tuple[Instruction, ...]
-    scales: tuple[tuple[str, Instruction], ...] = ()
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class Linear(Fold):
-    """Σ (k·u + l·v …) as k·Σ u + l·Σ v …, where k and l are row statistics."""
-
-    terms: tuple[Term, ...]
-
-    @property
-    def inputs(self) -> tuple[Instruction, ...]:
-        return tuple(value for term in self.terms for value in term.values)
-
-    @property
-    def statistics(self) -> tuple[Instruction, ...]:
-        return tuple(statistic for term in self.terms for _, statistic in term.scales)
-
-
-def linear_form(
-    reduce: Instruction, level: Callable[[Instruction], int], has_columns: Callable[[Instruction], bool]
-) -> Linear | None:
-    """Takes the latest statistics out of a sum, if they only scale its terms. Backward passes have these."""
-    summand = reduce.operands[0]
-
-    def terms_of(value: Instruction, depth: int) -> list[Term] | None:
+    def _terms(self, value: Instruction, level: int, depth: int) -> list[Term] | None:
+        """`value` as a sum of terms, whose values all lie below `level`."""
         value = past_views(value)
-        if level(value) < level(summand):
+        if self._level[value] < level:
             return [Term(False, (value,))]
         if not depth or value.opcode not in ("add", "subtract", "negate", "multiply", "divide"):
             return None
         lhs, rhs = value.operands[0], value.operands[-1]
-        if value.opcode == "multiply" and not has_columns(lhs):
+        if value.opcode == "multiply" and not self._has_columns(lhs):
             lhs, rhs = rhs, lhs
-        if not has_columns(lhs) or (left := terms_of(lhs, depth - 1)) is None:
+        if not self._has_columns(lhs) or (left := self._terms(lhs, level, depth - 1)) is None:
             return None
         if value.opcode == "negate":
             return _negated(left)
-        if not has_columns(rhs):  # splitting x - mean would cancel
+        if not self._has_columns(rhs):  # splitting x - mean would cancel
             scales = value.opcode in ("multiply", "divide")
             return [term._replace(scales=(*term.scales, (value.opcode, rhs))) for term in left] if scales else None
-        if value.opcode == "divide" or (right := terms_of(rhs, depth - 1)) is None:
+        if value.opcode == "divide" or (right := self._terms(rhs, level, depth - 1)) is None:
             return None
         if value.opcode != "multiply":
             return left + (right if value.opcode == "add" else _negated(right))
@@ -126,64 +139,17 @@ def linear_form(
             return None
         return [Term(a.negated != b.negated, a.values + b.values, a.scales + b.scales) for a in left for b in right]
 
-    if reducers.combiner(reduce) != "add" or reduce.shape.dtype not in dtypes.WIDE_FLOATS or not level(summand):
-        return None
-    terms = terms_of(summand, _DEEPEST_TERM)
-    return Linear(reduce, summand, tuple(terms)) if terms and len(terms) <= _MOST_TERMS else None
-
 
 def _negated(terms: list[Term]) -> list[Term]:
     return [term._replace(negated=not term.negated) for term in terms]
 
 
-def online_form(
-    reduce: Instruction, level: Callable[[Instruction], int], is_statistic: Callable[[Instruction], bool]
-) -> Shifted | None:
-    """`level` counts the passes that a value has to wait for; a statistic is the same in every column."""
-    if reducers.combiner(reduce) != "add" or reduce.shape.dtype not in dtypes.WIDE_FLOATS:
-        return None
-    summand = _exact(reduce.operands[0])
-    if difference := _squared(summand):
-        values, shifts = _peel_shifts(difference, is_statistic)
-        return CentredSquares(reduce, values, shifts) if len(shifts) == 1 and _derives(shifts[0], "add") else None
-    masks: list[tuple[Instruction, bool]] = []
-    weights: list[Instruction] = []
-    while True:
-        operands = summand.operands
-        # Under a weight, a mask does not remove a column: NaN times its zero is NaN.
-        if summand.opcode == "select" and not weights and 0 in map(splat_value, operands[1:]):
-            keeps = splat_value(operands[2]) == 0
-            masks.append((operands[0], keeps))
-            summand = _exact(operands[1 if keeps else 2])
-        elif summand.opcode == "multiply" and level(operands[0]) != level(operands[1]):
-            weight, later = sorted(operands, key=level)
-            weights.append(weight)
-            summand = _exact(later)
-        else:
-            break
-    is_exponential = summand.opcode in ("exponential", "exp2")
-    values, shifts, scale = (
-        exponent_of(summand, is_statistic) if is_exponential else (*_peel_shifts(summand, is_statistic), 1.0)
-    )
-    same_type = all(value.shape.dtype == reduce.shape.dtype for value in (summand, values, *shifts, *weights))
-    if not shifts or not same_type or not _derives(shifts[0], "maximum"):
-        return None
-    if is_exponential:
-        return Exponentials(reduce, values, shifts, tuple(masks), tuple(weights), summand, scale)
-    return Weighted(reduce, values, shifts, tuple(masks), tuple(weights))
-
-
-def exponent_of(exponential: Instruction, is_statistic: Callable[[Instruction], bool]) -> Exponent:
-    difference, scale = _peel_scale(exponential.operands[0])
-    return Exponent(*_peel_shifts(difference, is_statistic), scale)
-
-
-def _exact(value: Instruction) -> Instruction:
+def _unrounded(value: Instruction) -> Instruction:
     """Look through views, and through a rounding that float_normalization added and so may drop."""
     value = past_views(value)
     if value.opcode == "convert" and (narrow := past_views(value.operands[0])).implied_rounding:
         wide = narrow.operands[0]
-        return _exact(wide) if wide.shape.dtype == value.shape.dtype else value
+        return _unrounded(wide) if wide.shape.dtype == value.shape.dtype else value
     return value
 
 
@@ -195,7 +161,7 @@ def _squared(value: Instruction) -> Instruction | None:
 
 def _peel_scale(value: Instruction) -> tuple[Instruction, float]:
     """`value` as something times a positive constant, such as a temperature."""
-    value = _exact(value)
+    value = _unrounded(value)
     for opcode, position in (("multiply", 0), ("multiply", 1), ("divide", 1)):
         if value.opcode == opcode and value.operands[position].shape.dtype == value.shape.dtype:
             factor = past_views(value.operands[position])
@@ -205,16 +171,24 @@ def _peel_scale(value: Instruction) -> tuple[Instruction, float]:
     return value, 1.0
 
 
-def _peel_shifts(
-    value: Instruction, is_statistic: Callable[[Instruction], bool]
-) -> tuple[Instruction, tuple[Instruction, ...]]:
-    shifts: tuple[Instruction, ...] = ()
-    while (difference := _exact(value)).opcode == "subtract" and is_statistic(difference.operands[1]):
-        value, shifts = difference.operands[0], (difference.operands[1], *shifts)
-    return value, shifts
-
-
-def _derives(statistic: Instruction, combiner: str) -> bool:
-    """Whether it comes from a reduction of this kind, and so lies where the running pivot will."""
+def _reduces_behind(statistic: Instruction) -> list[Instruction]:
     cone = post_order([statistic], lambda value: () if value.opcode == "reduce" else value.operands)
-    return any(value.opcode == "reduce" and reducers.combiner(value) == combiner for value in cone)
+    return [value for value in cone if value.opcode == "reduce"]
+
+
+def _max_behind(shift: Instruction, others: Sequence[Reduction]) -> Instruction | None:
+    """A max of the same sweep that the shift comes from, directly or as a logsumexp does."""
+    in_sweep = {each.instruction: each for each in others}
+    reductions = [in_sweep[reduce] for reduce in _reduces_behind(shift) if reduce in in_sweep]
+    return next((each.instruction for each in reductions if reducers.combiner(each.instruction) == "maximum"), None)
+
+
+def _past_guards(shift: Instruction) -> Instruction | None:
+    """Look through roundings, which leave a max as it is, and `jax.nn.softmax`'s guard `maximum(max, -inf)`."""
+    while (shift := past_views(shift)).opcode in ("convert", "maximum"):
+        inner = [operand for operand in shift.operands if splat_value(operand) != -math.inf]
+        is_exact = shift.opcode == "maximum" or dtypes.widens_exactly(shift.operands[0].shape.dtype, shift.shape.dtype)
+        if len(inner) != 1 or not (is_exact or shift.implied_rounding):
+            return None
+        shift = inner[0]
+    return shift if shift.opcode == "reduce" and reducers.starts_neutral(shift) else None

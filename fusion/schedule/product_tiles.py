@@ -1,10 +1,12 @@
-"""What the schedules of attention and of convolutions share. Both are streamed, or split along their sum."""
+"""What the tile tables of attention and of convolutions share. Both are streamed, or split along their sum."""
 
 from collections.abc import Callable, Sequence
 
 from fusion.region.region import Region
-from fusion.schedule.schedule import MOST_TILES, Kind, Schedule, Tile, power_of_two_above
+from fusion.schedule.contractions import Contraction
+from fusion.schedule.tiling import MOST_TILES, Kind, Tile, Tiling, power_of_two_above
 from fusion.target.devices import Device, architecture, is_nvidia
+from fusion.target.products import uses_matrix_units
 
 LEAST_SIDE = 16  # of a tile that reaches the matrix units
 WGMMA_ROWS = 64
@@ -15,6 +17,14 @@ _MOST_WORDS = 224  # of a thread's 255 registers
 
 def padded(size: int) -> int:
     return max(power_of_two_above(size), LEAST_SIDE)
+
+
+def summed_at_once(contraction: Contraction, size: int, device: Device) -> int:
+    """Of the `size` elements that an inner contraction sums over, how many one `dot` takes.
+
+    Without matrix units a thread holds all of those in registers, so the sum goes in steps.
+    """
+    return padded(size) if uses_matrix_units(contraction.compute_type, device) else LEAST_SIDE
 
 
 def stages_for(wanted: int, device: Device) -> int:
@@ -37,7 +47,7 @@ def parts_for(wanted: int, kind: Kind | None) -> int:
     return max(parts, 3) if kind is Kind.SPLIT else parts if kind is None and parts >= 3 else 1
 
 
-def product_schedule(region: Region, tiles: tuple[Tile, ...], parts: int, bundle: int = 1) -> Schedule:
+def product_tiling(region: Region, tiles: tuple[Tile, ...], parts: int) -> Tiling:
     buffers = (*region.body.parameters, *region.body.results, region.contractions[-1])
     wide = max(region.space.rows, *(value.shape.size for value in buffers)) >= 2**31 - 2**16
-    return Schedule(Kind.SPLIT if parts > 1 else Kind.STREAMED, tiles, wide_offsets=wide, parts=parts, bundle=bundle)
+    return Tiling(Kind.SPLIT if parts > 1 else Kind.STREAMED, tiles, parts=parts, wide_offsets=wide)

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from fusion.hlo import dtypes, reducers
 from fusion.hlo.ir import Instruction, past_views
 from fusion.region.axes import ROW
-from fusion.schedule.online import CentredSquares, Exponentials, Fold, Linear, Weighted
-from fusion.schedule.schedule import Tile
-from fusion.schedule.sweeps import Sweeps
+from fusion.schedule.loops import LoopPlan
+from fusion.schedule.reductions import CentredSquares, LinearSum, OnlineSum, Reduction
+from fusion.schedule.tiling import Tile
 from fusion.target.devices import MAX_REGISTERS_PER_THREAD, REGISTERS_PER_PROGRAM, Device, architecture
 
 # Of a thread's registers, addresses, masks and temporaries take this share, and at least this many.
@@ -16,9 +16,12 @@ _MOST_ELEMENTS_PER_THREAD = 64  # beyond it, compile time grows fast
 
 
 class Pressure:
-    """The 32-bit words that are live at once, for each element of a tile."""
+    """Takes a loop plan, counts the 32-bit words that are live at once for each element, and says which tiles fit.
 
-    def __init__(self, plan: Sweeps, resident: bool) -> None:
+    A resident softmax keeps one word an element, so a row of 32,768 fits in the registers of 1,024 threads.
+    """
+
+    def __init__(self, plan: LoopPlan, resident: bool) -> None:
         self._plan = plan
         counts_columns = any(value.opcode == "iota" and plan.has_columns(value) for value in plan.spans)
         self.words = max(1.0, self._resident() if resident else self._streamed()) + counts_columns
@@ -46,14 +49,13 @@ class Pressure:
             leaving = self._words(value for value in last_read if born[value] <= index < last_read[value])
             loads = [value for value in born if born[value] == index and value.opcode == "parameter"]
             peak = max(peak, leaving, arriving + self._words(loads))
-        sums = [reduce for sweep in plan.sweeps for reduce in sweep.column_sums]
-        return peak + sum(_width(reduce) for reduce in sums)
+        return peak + sum(_width(reduce) for reduce in plan.column_sums)
 
     def _streamed(self) -> float:
         peak = 0.0
         for sweep in self._plan.sweeps:
             loads = [value for value in self._plan.needed_for(sweep.inputs) if value.opcode == "parameter"]
-            accumulators = sum(_accumulators(fold) * _width(fold.reduce) for fold in sweep.folds)
+            accumulators = sum(_accumulators(each) * _width(each.instruction) for each in sweep.reductions)
             working = max(map(_width, sweep.inputs), default=1) * (1 + len(sweep.column_sums + sweep.segment_sums))
             peak = max(peak, self._words(loads) + accumulators + working)
         return peak
@@ -68,11 +70,11 @@ def _width(value: Instruction) -> float:
     return max(dtypes.bits(value.shape.dtype) / 32, 1)
 
 
-def _accumulators(fold: Fold) -> int:
-    if isinstance(fold, Weighted):
-        return (1 if isinstance(fold, Exponentials) else 2) + bool(fold.masks)
-    if isinstance(fold, Linear):
-        return len(fold.terms)
-    if isinstance(fold, CentredSquares):
+def _accumulators(reduction: Reduction) -> int:
+    if isinstance(reduction, OnlineSum):
+        return (1 if reduction.is_exponential else 2) + reduction.is_weighted
+    if isinstance(reduction, LinearSum):
+        return len(reduction.terms)
+    if isinstance(reduction, CentredSquares):
         return 2
-    return 0 if reducers.combiner(fold.reduce) in ("maximum", "minimum") else 1
+    return 0 if reducers.combiner(reduction.instruction) in ("maximum", "minimum") else 1

@@ -1,70 +1,134 @@
-"""How a region's iteration space is divided among programs."""
+"""A region's schedule: all that lowering needs to know."""
 
 from dataclasses import dataclass
-from enum import StrEnum
-from typing import NamedTuple
+from functools import cached_property
 
+from fusion.hlo import reducers
+from fusion.hlo.builder import Builder
 from fusion.hlo.ir import Instruction
-from fusion.region.axes import ROW, Digit, Space, extent
+from fusion.hlo.literals import format_scalar
+from fusion.hlo.shape import Shape
+from fusion.region.axes import COLUMN, ROW, Digit, extent, flatten
 from fusion.region.region import Region
-
-MOST_TILES = 4  # for the autotuner
-
-
-class Kind(StrEnum):
-    RESIDENT = "resident"  # whole rows stay in registers
-    STREAMED = "streamed"  # a program loops over its rows' columns, once per sweep
-    SPLIT = "split"  # several programs share a row, in one launch per sweep
-
-
-class Tile(NamedTuple):
-    rows: int
-    columns: int
-    warps: int
-    stages: int = 1  # of the pipeline that loads a dot's next operands
-    depth: int = 0  # of one step of a convolution's sum
+from fusion.schedule.attention_tiles import attention_tiling
+from fusion.schedule.convolution_tiles import convolution_tiling
+from fusion.schedule.implicit_gemm import ImplicitGemm
+from fusion.schedule.loops import LoopPlan
+from fusion.schedule.masks import Mask, find_masks
+from fusion.schedule.orientation import oriented
+from fusion.schedule.row_tiles import row_tiling
+from fusion.schedule.tiling import Kind, Tile, Tiling, ceil_div
+from fusion.target.devices import Device
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, eq=False)
 class Schedule:
-    kind: Kind
-    tiles: tuple[Tile, ...]  # to autotune over; the first is the model's choice
-    row_steps: int = 1  # tiles of rows that one resident program adds into its column sums
-    chunk: int = 0  # columns of one program, when split
-    wide_offsets: bool = False
-    parts: int = 1  # programs that share the sum of a matrix product
-    bundle: int = 1  # groups of a convolution that one program takes together
+    """An oriented region, with its sweeps and its tiles. `choose_schedule` makes one, and `kernel.lower` reads it.
 
-    def row_groups(self, region: Region, tile: Tile) -> int:
-        """The sets of rows that different programs take."""
-        summed = region.summed_rows.size
-        return region.space.rows // summed * ceil_div(summed, tile.rows * self.row_steps)
+    The programs of a grid divide the rows. Each holds the columns whole (resident), loops over them (streamed),
+    or loops over one part of them (split). Any other axis is held whole, unless the tiles give it a width.
+    For a softmax of 4096 by 131,072, one program takes a row, and makes two sweeps over it in blocks of 4096.
+    """
+
+    region: Region
+    device: Device
+    tiling: Tiling
+    loops: LoopPlan
+
+    @staticmethod
+    def of(region: Region, device: Device, tiling: Tiling) -> "Schedule":
+        """The schedule that has this tiling."""
+        region = oriented(region)
+        return Schedule(region, device, tiling, LoopPlan(region, device, online=tiling.kind is not Kind.RESIDENT))
+
+    @property
+    def kind(self) -> Kind:
+        return self.tiling.kind
+
+    @property
+    def tiles(self) -> tuple[Tile, ...]:
+        return self.tiling.tiles
+
+    @cached_property
+    def masks(self) -> list[Mask]:
+        """The conditions by which the loop skips blocks."""
+        return find_masks(self.loops)
+
+    @cached_property
+    def windows(self) -> ImplicitGemm | None:
+        return ImplicitGemm(self.region.windowed, self.tiling.bundle) if self.region.windowed else None
+
+    @property
+    def tiled_rows(self) -> int:
+        """The length of the stretch of rows that tiles are cut from."""
+        return self.windows.rows if self.windows else self.region.space.rows // self.loops.rows.groups
+
+    @property
+    def length(self) -> int:
+        """Of the axis that a program loops over."""
+        return self.windows.depth if self.windows else self.region.space.columns
+
+    @property
+    def widest_block(self) -> int:
+        return max(tile.columns for tile in self.tiles)
+
+    @property
+    def part_length(self) -> int:
+        """The columns of one part. Every tile divides it."""
+        return ceil_div(self.length, self.tiling.parts * self.widest_block) * self.widest_block
+
+    def programs(self, tile: Tile, parts: int) -> int:
+        across = self.windows.bundles * ceil_div(self.windows.columns, tile.width) if self.windows else 1
+        return self._row_groups(tile) * parts * across
 
     def segment(self, digit: Digit) -> int:
-        """How much of a digit of the column index every tile can fold."""
+        """How much of a digit of the column index every tile can reduce."""
         return min(digit.size & -digit.size, min(tile.columns for tile in self.tiles) // digit.stride)
 
-    def partials(self, region: Region, reduce: Instruction) -> int:
+    @cached_property
+    def finishers(self) -> dict[Instruction, "Schedule"]:
+        """For each result that leaves the kernel as partial results, the launch that joins them."""
+        reduces = {result: self.loops.partial_reduction(result) for result in self.region.body.results}
+        return {
+            result: choose_schedule(_finishing_region(reduce, self._partials(reduce), result.shape.dtype), self.device)
+            for result, reduce in reduces.items()
+            if reduce
+        }
+
+    def _row_groups(self, tile: Tile) -> int:
+        return self.loops.rows.groups * ceil_div(self.tiled_rows, tile.rows * self.tiling.row_steps)
+
+    def _partials(self, reduce: Instruction) -> int:
         """How many partial results the kernel leaves for each element of a reduction."""
-        rows, columns = region.reduced_digits(reduce)
+        rows, columns = self.region.reduced_digits(reduce)
         count = extent([rows], ROW)
         if not columns:
-            return self.row_groups(region, self.tiles[0]) * count // region.space.rows
-        return count * columns[0].size // self.segment(columns[0]) if region.keeps_columns(reduce) else count
-
-    def splits(self, space: Space) -> int:
-        return ceil_div(space.columns, self.chunk) if self.kind is Kind.SPLIT else 1
+            return self._row_groups(self.tiles[0]) * count // self.region.space.rows
+        return count * columns[0].size // self.segment(columns[0]) if self.region.keeps_columns(reduce) else count
 
 
-def ceil_div(dividend: int, divisor: int) -> int:
-    return -(-dividend // divisor)
+def choose_schedule(region: Region, device: Device, kind: Kind | None = None) -> Schedule:
+    """The schedule that the tile table for such regions prefers, or the one of the given kind."""
+    region = oriented(region)
+    loops = LoopPlan(region, device, online=True)
+    table = convolution_tiling if region.windowed else attention_tiling if region.contractions else row_tiling
+    tiling = table(loops, device, kind)
+    if tiling.kind is Kind.RESIDENT:
+        loops = LoopPlan(region, device, online=False)
+    return Schedule(region, device, tiling, loops)
 
 
-def power_of_two_above(value: int) -> int:
-    """The least power of two that is at least `value`."""
-    return 1 << max(value - 1, 0).bit_length()
-
-
-def power_of_two_below(value: float) -> int:
-    """The greatest power of two that is at most `value`, and at least 1."""
-    return 1 << max(int(value).bit_length() - 1, 0)
+def _finishing_region(reduce: Instruction, count: int, dtype: str) -> Region:
+    """Reduces `partials[count, size]` over its first dimension, and rounds the result to `dtype`."""
+    partials, combiner, builder = (
+        Shape(reduce.shape.dtype, (count, reduce.shape.size)),
+        reducers.combiner_of(reduce),
+        Builder(),
+    )
+    values = builder.parameter(0, partials, "partials")
+    start = builder.scalar(partials.dtype, format_scalar(reducers.neutral_value(combiner, partials.dtype)))
+    total = builder.reduce(values, start, [0], reducers.make_reducer(combiner, partials.dtype))
+    result = builder.convert(total, dtype)
+    across, along = flatten([(Digit(COLUMN, count),)]), flatten([(Digit(ROW, reduce.shape.size),)])
+    maps = {values.name: (across, along), start.name: (), total.name: (along,), result.name: (along,)}
+    return Region(builder.build("finish", result), maps)

@@ -27,6 +27,8 @@ class Architecture:
     processors: int  # SMs or CUs of the first product; it only steers how finely work is split
     shared_kib: int  # the most shared memory (LDS) that one program may have
     warp_size: int = 32
+    warp_group_rows: int = 0  # of the matrix instruction that several warps issue together (wgmma), if there is one
+    multiplies_from_shared: bool = False  # whether the matrix units read shared memory themselves
 
 
 ARCHITECTURES = {
@@ -35,8 +37,8 @@ ARCHITECTURES = {
     "sm_80": Architecture(("a100", "a30", "a800"), 108, 163),
     "sm_86": Architecture(("a10", "a10g", "a40", "a6000", "rtxa6000", "rtx3080", "rtx3090"), 72, 99),
     "sm_89": Architecture(("l40s", "l40", "l4", "rtx4080", "rtx4090", "rtx6000ada"), 142, 99),
-    "sm_90": Architecture(("h100", "h200", "h800", "gh200"), 132, 227),
-    "sm_100": Architecture(("b200", "b100", "gb200"), 148, 227),
+    "sm_90": Architecture(("h100", "h200", "h800", "gh200"), 132, 227, warp_group_rows=64, multiplies_from_shared=True),
+    "sm_100": Architecture(("b200", "b100", "gb200"), 148, 227, multiplies_from_shared=True),
     "sm_120": Architecture(("rtx5090", "rtx5080", "rtxpro6000"), 170, 99),
     "gfx90a": Architecture(("mi210", "mi250", "mi250x"), 104, 64, warp_size=64),
     "gfx942": Architecture(("mi300x", "mi300", "mi300a", "mi325x"), 304, 64, warp_size=64),

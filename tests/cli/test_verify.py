@@ -17,7 +17,7 @@ def test_a_right_kernel_passes_and_says_where_it_ran(cli):
     assert "not on a GPU" in outcome.out and "modelled" not in outcome.out
 
 
-@pytest.mark.parametrize(("right", "wrong"), [("tl.exp(", "tl.exp2("), ("columns < 40", "columns < 41")])
+@pytest.mark.parametrize(("right", "wrong"), [("tl.exp2(", "tl.exp("), ("columns < 40", "columns < 41")])
 def test_a_planted_fault_exits_1(cli, monkeypatch, right, wrong):
     def emit_faulty(*arguments, emit=verify.emit_kernel):
         kernel = emit(*arguments)

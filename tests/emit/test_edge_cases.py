@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import fusion
-from fusion.emit.kernel import Config
+from fusion.kernel.ir import Config
 from fusion.plan.pipeline import plan_module
 from fusion.runtime import triton_internals
 from fusion.runtime.compile import compile_launch
@@ -136,7 +136,7 @@ def test_offsets_past_two_to_the_31(kind):
 def test_the_grid_has_one_dimension(kind):
     hlo = lowered(jax.nn.softmax, jax.ShapeDtypeStruct((4, 65536, 64), jnp.float32))
     (found,) = plan_module(hlo, fusion.get_device(), kind).fusions
-    kernel, splits = kernel_of(found), found.schedule.splits(found.region.space)
+    kernel, splits = kernel_of(found), found.schedule.tiling.parts
     assert "program_id(1)" not in kernel.source
     assert all(c.programs * c.tile.rows == 4 * 65536 * splits for launch in kernel.launches for c in launch.configs)
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import pytest
 
 import fusion
-from fusion.emit.code import Identifiers
+from fusion.kernel.names import Identifiers
 from fusion.plan.pipeline import plan_module
 from fusion.runtime.interpret import interpret
 from fusion.runtime.loading import load_source

@@ -20,8 +20,8 @@ from fusion.runtime.absent_gpu import compile_for_h100
 from fusion.runtime.arrays import numpy_dtype
 from fusion.runtime.interpret import interpret
 from fusion.runtime.loading import load_source
-from fusion.schedule.choose import choose_schedule
-from fusion.schedule.schedule import Kind
+from fusion.schedule.schedule import choose_schedule
+from fusion.schedule.tiling import Kind
 from tests.jax_api.support import assert_same, cross_entropy, interpreted, normal, rms_norm_backward, triton_calls
 
 DEVICE = fusion.get_device("h100")
@@ -121,9 +121,9 @@ def read_again(x):
 def test_writing_in_place_changes_no_value(function, kind):
     (call,) = region_calls(function, normal(3, 4, 512))
     region = call.fusion.region
-    kernel = emit_kernel("kernel", region, choose_schedule(region, DEVICE, kind), DEVICE)
+    kernel = emit_kernel("kernel", choose_schedule(region, DEVICE, kind))
     every_pair = np.ndindex(len(kernel.operands), len(kernel.results))
-    overwritten = overwritten_operands(region, kernel, DEVICE, every_pair)
+    overwritten = overwritten_operands(kernel, DEVICE, every_pair)
     operands = [normal(*buffer.stored_dims, seed=seed) for seed, buffer in enumerate(kernel.operands)]
     assert overwritten
     for got, want in zip(run_in_place(kernel, operands, overwritten), interpret(kernel, operands), strict=True):
@@ -136,9 +136,8 @@ def test_writing_in_place_changes_no_value(function, kind):
 )
 def test_a_result_of_another_type_or_order_gets_its_own_buffer(function):
     (call,) = region_calls(function, X)
-    region = call.fusion.region
-    kernel = emit_kernel("kernel", region, call.fusion.schedule, DEVICE)
-    assert not overwritten_operands(region, kernel, DEVICE, [(0, 0)])
+    kernel = emit_kernel("kernel", call.fusion.schedule)
+    assert not overwritten_operands(kernel, DEVICE, [(0, 0)])
 
 
 def test_the_gradient_overwrites_logits_of_a_whole_vocabulary():
@@ -148,8 +147,8 @@ def test_the_gradient_overwrites_logits_of_a_whole_vocabulary():
     types = jax.ShapeDtypeStruct((1024, 128256), jnp.bfloat16), jax.ShapeDtypeStruct((1024,), jnp.int32)
     (call,) = region_calls(gradient, *types, donated=(0,))
     assert call.fusion.schedule.kind is Kind.STREAMED
-    kernel = emit_kernel("kernel", call.fusion.region, call.fusion.schedule, DEVICE)
-    assert overwritten_operands(call.fusion.region, kernel, DEVICE, call.reusable)
+    kernel = emit_kernel("kernel", call.fusion.schedule)
+    assert overwritten_operands(kernel, DEVICE, call.reusable)
 
 
 def attention_gradient(q, k, v):
@@ -168,8 +167,8 @@ def test_programs_that_share_a_row_never_overwrite_what_another_may_read_again()
     """A split softmax adds up a whole row again if its sum is not finite."""
     (call,) = region_calls(softmax, jax.ShapeDtypeStruct((4, 128256), jnp.float32), donated=(0,))
     assert call.reusable and call.fusion.schedule.kind is Kind.SPLIT
-    kernel = emit_kernel("kernel", call.fusion.region, call.fusion.schedule, DEVICE)
-    overwritten = overwritten_operands(call.fusion.region, kernel, DEVICE, call.reusable)
+    kernel = emit_kernel("kernel", call.fusion.schedule)
+    overwritten = overwritten_operands(kernel, DEVICE, call.reusable)
     last_launch = kernel.source.split(f"def {kernel.launches[-1].function}(")[1]
     assert bool(overwritten) == (last_launch.count(f"tl.load({kernel.operands[0].name} ") == 1)
 

@@ -3,6 +3,7 @@
 import logging
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ from jax.sharding import AxisType
 
 import fusion
 from fusion.emit.emitter import emit_kernel as emit
-from fusion.jax_api import canonical, evaluate, kernel_call, translate
+from fusion.jax_api import evaluate, kernel_call, translate
 from fusion.plan.pipeline import plan_module
 from fusion.runtime import gpu, jaxlib_internals
 from fusion.runtime.absent_gpu import absent_h100s, compile_for_h100
@@ -44,26 +45,26 @@ def lowered_for(platform, jitted, *arguments):
 
 @pytest.fixture
 def emitted(monkeypatch):
-    kernels, emit_kernel = [], canonical.emit_kernel
-    canonical._emitted.cache_clear()
-    monkeypatch.setattr(canonical, "emit_kernel", lambda *args: kernels.append(emit_kernel(*args)) or kernels[-1])
+    kernels, emit_kernel = [], kernel_call.emit_kernel
+    kernel_call._emitted.cache_clear()
+    monkeypatch.setattr(kernel_call, "emit_kernel", lambda *args: kernels.append(emit_kernel(*args)) or kernels[-1])
     return kernels
 
 
 @pytest.fixture
 def broken_triton(monkeypatch):
     """Emits source that Triton's own compiler refuses."""
-    emit_kernel = canonical.emit_kernel
+    emit_kernel = kernel_call.emit_kernel
 
     def broken(*args):
         kernel = emit_kernel(*args)
         source = kernel.source.replace("tl.store(", "tl.no_such_function(")
-        return type(kernel)(source, kernel.operands, kernel.results, kernel.launches)
+        return replace(kernel, source=source)
 
-    canonical._emitted.cache_clear()
-    monkeypatch.setattr(canonical, "emit_kernel", broken)
+    kernel_call._emitted.cache_clear()
+    monkeypatch.setattr(kernel_call, "emit_kernel", broken)
     yield
-    canonical._emitted.cache_clear()
+    kernel_call._emitted.cache_clear()
 
 
 @pytest.fixture
@@ -205,7 +206,7 @@ def test_cuda_gets_one_custom_call_and_nothing_else():
 def test_the_function_that_verify_runs_on_a_gpu_compiles():
     device = fusion.get_device("h100")
     (found,) = plan_module(fusion.load(ROOT / "hlo_fixtures" / "softmax.hlo"), device).fusions
-    function = gpu.kernel_function(emit(found.pattern, found.region, found.schedule, device), device, config=0)
+    function = gpu.kernel_function(emit(found.pattern, found.schedule), device, config=0)
     assert len(triton_calls(compile_for_h100(jax.jit(function), *PROGRAMS["softmax"][1]))) == 1
 
 

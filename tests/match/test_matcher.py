@@ -3,7 +3,8 @@
 import pytest
 
 from fusion import Decision
-from fusion.match.matcher import find_regions
+from fusion.match.matcher import Matcher
+from fusion.match.remarks import Missed, Obstacle
 from tests.snippets import module
 
 HEAD = """
@@ -16,7 +17,16 @@ DIAMOND = SPREAD + "centred = f32[8,16] subtract(x, spread)\n"
 
 
 def match(text, refused=("dot", "custom-call", "all-reduce", "concatenate", "gather", "scatter")):
-    return find_regions(module(text).entry, lambda i: Decision("the stub says no" if i.opcode in refused else ""))
+    """Commits the first proposal for each seed."""
+    matcher = Matcher(module(text).entry, lambda i: Decision("the stub says no" if i.opcode in refused else ""))
+    candidates, missed = [], []
+    for seed in matcher.seeds():
+        if isinstance(proposal := next(matcher.proposals(seed)), Obstacle):
+            missed.append(Missed(seed, proposal))
+        else:
+            matcher.commit(proposal)
+            candidates += proposal
+    return candidates, [each for each in missed if not any(each.instruction in c.covered for c in candidates)]
 
 
 def only_region(text):

@@ -40,7 +40,7 @@ def worst_share(results, module, arguments, device="sm_90"):
 
 def compiled_kernels(plan, every_config=False):
     for fused in plan.fusions:
-        kernel = emit_kernel(fused.pattern, fused.region, fused.schedule, plan.device)
+        kernel = emit_kernel(fused.pattern, fused.schedule)
         for launch in kernel.launches:
             for config in launch.configs if every_config else launch.configs[:1]:
                 yield compile_launch(kernel, launch, config, plan.device)

@@ -101,7 +101,10 @@ def test_a_grouped_layer_loads_whole_vectors_and_does_not_spill():
 )
 def test_offsets_past_two_billion_have_64_bits(function, arguments):
     plan = plan_of(function, *arguments)
-    assert plan.fusions[0].schedule.wide_offsets and "program_id(0).to(tl.int64)" in kernel_of(plan.fusions[0]).source
+    assert (
+        plan.fusions[0].schedule.tiling.wide_offsets
+        and "tl.cast(tl.program_id(0), tl.int64)" in kernel_of(plan.fusions[0]).source
+    )
     (compiled,) = compiled_kernels(plan)
     assert not re.search(r"tt\.addptr.*i32", compiled.ttir)
     assert [verdict.mismatch for _, verdict in verify_plan(plan, interpret)] == [""]

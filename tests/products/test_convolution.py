@@ -14,7 +14,7 @@ import fusion
 from fusion.plan.pipeline import plan_module
 from fusion.runtime.interpret import interpret
 from fusion.runtime.verify import verify_kernel, verify_plan
-from fusion.schedule.schedule import Kind
+from fusion.schedule.tiling import Kind
 from tests.jax_api.support import interpreted, normal
 from tests.kernels import kernel_of, run_fused
 from tests.modules import assert_same_values
@@ -168,14 +168,14 @@ def test_explain_names_the_compute_type(device, precision, computed, words):
 def test_tf32_fails_the_f32_tolerance_and_passes_its_own(device):
     plan = plan_of(layer, X, W, BIAS, device=device)
     (fused,) = plan.fusions
-    kernel = kernel_of(fused, plan.device)
+    kernel = kernel_of(fused)
     assert verify_kernel(kernel, fused.match.region, interpret, plan.device).mismatch == ""
     assert verify_kernel(kernel, fused.match.region, interpret, fusion.get_device("sm_75")).worst > 10
 
 
 def test_verify_catches_truncation_in_place_of_rounding():
     plan = plan_of(convolve, normal(1, 6, 6, 32), normal(3, 3, 32, 8))
-    kernel = kernel_of(plan.fusions[0], plan.device)
+    kernel = kernel_of(plan.fusions[0])
     truncating = replace(kernel, source=kernel.source.replace("= _cvt_tf32(", "= ("))
     assert verify_kernel(truncating, plan.fusions[0].match.region, interpret, plan.device).mismatch
 

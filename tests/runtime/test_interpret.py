@@ -27,7 +27,7 @@ def kernel():
 
 def test_an_access_out_of_bounds_is_caught(kernel):
     with pytest.raises(KernelFault, match="reads outside its inputs"):
-        interpret(replace(kernel, source=kernel.source.replace("rows < 11", "rows < 12")), [X, SCALE])
+        interpret(replace(kernel, source=kernel.source.replace("position < 11", "position < 12")), [X, SCALE])
 
 
 def test_a_padding_lane_that_leaks_shows_as_nan(kernel):
@@ -38,7 +38,7 @@ def test_a_padding_lane_that_leaks_shows_as_nan(kernel):
 def test_triton_is_left_as_it_was_even_after_a_fault(kernel):
     before = dict(vars(tl)), dict(vars(tl.tensor))
     with pytest.raises(ZeroDivisionError):
-        interpret(replace(kernel, source=kernel.source.replace("rows < 11", "rows < 1 // 0")), [X, SCALE])
+        interpret(replace(kernel, source=kernel.source.replace("position < 11", "position < 1 // 0")), [X, SCALE])
     assert (dict(vars(tl)), dict(vars(tl.tensor))) == before
 
 

@@ -30,15 +30,15 @@ def verdict_with_fault(name, right, wrong):
     ("name", "right", "wrong"),
     [
         ("masked_softmax", "libdevice.exp(", "libdevice.exp(1.0001 * "),
-        ("masked_softmax", "rows // 5", "rows % 3"),
-        ("softmax", "tl.exp(", "tl.exp(1.03 * "),
+        ("masked_softmax", "position // 5", "position % 3"),
+        ("softmax", "tl.exp2(", "tl.exp2(1.03 * "),
         ("softmax", "columns < 40", "columns < 39"),
         ("layer_norm", "48.0", "47.0"),
         ("layer_norm_one_pass", "tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)", "tl.minimum(a, b)"),
-        ("cross_entropy_grad", "(columns).to(tl.int32)", "(columns + 1).to(tl.int32)"),
-        ("rms_norm_backward", "rows < 21", "rows < 20"),
-        ("causal_attention", "_running * decay_1,", "_running,"),
-        ("causal_attention", "_high == 0)", "_low == 0)"),
+        ("cross_entropy_grad", "tl.cast(columns, tl.int32)", "tl.cast(columns + 1, tl.int32)"),
+        ("rms_norm_backward", "position < 21", "position < 20"),
+        ("causal_attention", "_total * decay_1,", "_total,"),
+        ("causal_attention", "> iota_high) == 0", "> iota_low) == 0"),
     ],
 )
 def test_a_planted_fault_is_a_mismatch(name, right, wrong):

@@ -29,7 +29,7 @@ def pytest_generate_tests(metafunc):
 def kernel_for(name, device):
     workload = WORKLOADS[name]
     (found,) = plan_module(lowered(workload.function, *workload.arguments), device).fusions
-    return kernel_of(found, device)
+    return kernel_of(found)
 
 
 def test_every_configuration_suits_an_h100(name):

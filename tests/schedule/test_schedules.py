@@ -10,8 +10,7 @@ import pytest
 import fusion
 from benchmarks import workloads
 from fusion.plan.pipeline import plan_module
-from fusion.schedule.schedule import Kind
-from fusion.schedule.traffic import fused_bytes
+from fusion.schedule.tiling import Kind
 from tests.kernels import KINDS, kernel_of, lowered, run_fused
 
 RANDOM = np.random.default_rng(0)
@@ -61,13 +60,21 @@ def test_reads_of_the_input(name, kind):
     run = run_fused(lowered(function, X, *others), [X, *others], kind)
     (fused,) = run.plan.fusions
     reads = 1 if kind is Kind.RESIDENT else looped_reads
-    assert [count for buffer, count in run.loads.items() if buffer.shape.dims == X.shape] == [reads * X.size]
+    (loaded,) = [count for buffer, count in run.loads.items() if buffer.shape.dims == X.shape]
+    # A loop loads each label's logit by itself, once in each program that needs it.
+    picks = (
+        len(X) * fused.schedule.tiling.parts
+        if looped_reads == reads and "one-hot" not in name and ("loss" in name or "gradient" in name)
+        else 0
+    )
+    assert reads * X.size <= loaded <= reads * X.size + picks
     exact = jax.tree.leaves(jax.jit(function)(X.astype(np.float32), *others))
     for got, want in zip(run.results, exact, strict=True):
         np.testing.assert_allclose(got.astype(np.float32), want, rtol=0.03, atol=0.01 * np.abs(want).max())
     if not any(map(fused.region.is_partial, fused.region.body.instructions)):
         once = sum(value.shape.bytes for value in (*fused.region.body.parameters, *fused.region.body.results))
-        assert fused_bytes(fused.region, fused.schedule) == once + (reads - 1) * X.nbytes
+        scratch = sum(buffer.shape.bytes for buffer in kernel_of(fused).scratch)  # written, then read
+        assert fused.traffic == once + (reads - 1) * X.nbytes + 2 * scratch
 
 
 def norm(axes, grouped=lambda dims: dims):

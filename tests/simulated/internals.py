@@ -1,6 +1,5 @@
 """Every use that the simulated tests make of fusion's private names."""
 
-import functools
 from contextlib import ExitStack, contextmanager
 from unittest import mock
 
@@ -10,16 +9,17 @@ import numpy as np
 from fusion import get_device
 from fusion.hlo.ir import Module
 from fusion.hlo.reducers import make_reducer
-from fusion.jax_api import canonical, evaluate
+from fusion.jax_api import evaluate
 from fusion.passes.inline import inline
-from fusion.plan import plan
+from fusion.plan import settings
 from fusion.runtime import gpu
 from fusion.runtime.references import as_computed, in_float64
 from fusion.runtime.tolerance import compare
 from fusion.runtime.verify import sum_epsilon
 from fusion.runtime.xla import compile_reference
-from fusion.schedule import choose, product_tiles
-from fusion.schedule.schedule import Kind
+from fusion.schedule import product_tiles, row_tiles
+from fusion.schedule.schedule import choose_schedule
+from fusion.schedule.tiling import Kind
 from tests.kernels import run_fused
 from tests.ptxsim import simulate
 
@@ -31,16 +31,13 @@ def forced(schedule, always_tune):
     With `always_tune`, a small region is offered the autotuning configurations that otherwise only a large one gets.
     """
 
-    def choose_schedule(region, device, _=None):
-        return choose.choose_schedule(region, device, schedule and Kind(schedule))
+    def forced_schedule(region, device, _=None):
+        return choose_schedule(region, device, schedule and Kind(schedule))
 
     with ExitStack() as patches:
-        for module in (plan, canonical):
-            patches.enter_context(mock.patch.object(module, "choose_schedule", choose_schedule))
-        for module in (choose, product_tiles) if always_tune else ():
+        patches.enter_context(mock.patch.object(settings, "choose_schedule", forced_schedule))
+        for module in (row_tiles, product_tiles) if always_tune else ():
             patches.enter_context(mock.patch.object(module, "_WORTH_TUNING", 0))
-        # Kernels are cached by region, so the forced ones get a cache of their own.
-        patches.enter_context(mock.patch.object(canonical, "_emitted", functools.cache(canonical._emitted.__wrapped__)))
         yield
 
 

@@ -16,7 +16,7 @@ from fusion.runtime.arrays import numpy_dtype
 from fusion.runtime.interpret import interpret
 from fusion.runtime.references import in_float64
 from fusion.runtime.xla import compile_reference
-from fusion.schedule.schedule import Tile
+from fusion.schedule.tiling import Tile
 from fusion.target.devices import SUPPORTED, get_device
 from fusion.target.support import is_triton_supported_instruction
 from fusion.target.table import STORABLE

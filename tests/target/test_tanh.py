@@ -8,7 +8,7 @@ import pytest
 from fusion import get_device, is_triton_supported_instruction
 from fusion.runtime.compile import compile_launch
 from fusion.runtime.interpret import interpret
-from fusion.schedule.schedule import Tile
+from fusion.schedule.tiling import Tile
 from fusion.target.devices import SUPPORTED
 from fusion.target.tanh import tanh_path
 from tests.entries import DIMS, Entries, kernel_of

@@ -1,0 +1,193 @@
+"""Computing a region's instructions on one tile."""
+
+import math
+from collections import ChainMap
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from fusion.hlo import dtypes, opcodes, reducers
+from fusion.hlo.ir import Instruction, post_order
+from fusion.hlo.literals import is_negative_zero, splat_value, uniform_value
+from fusion.kernel.expressions import (
+    TRUE,
+    WIDE_INDEX,
+    Buffer,
+    Expression,
+    Size,
+    apply,
+    arange,
+    constant,
+    convert,
+    lifted,
+    load,
+)
+from fusion.kernel.writer import Writer
+from fusion.region.axes import Digits, storage_digits
+from fusion.schedule.schedule import Schedule
+
+LOG2_E = constant(math.log2(math.e), "f32", "LOG2_E")
+
+
+class Side(NamedTuple):
+    """A tile's extent along one axis of the region."""
+
+    indices: Expression  # of the lanes
+    size: Size
+    loaded: Expression = TRUE  # the lanes that may be read
+    stored: Expression = TRUE  # the lanes that are no padding
+
+
+@dataclass(frozen=True, slots=True)
+class Context:
+    """What all the frames of one function share."""
+
+    schedule: Schedule
+    writer: Writer
+    buffers: Mapping[Instruction, Buffer]  # of parameters and results; for a partial reduction, of its partial results
+    coarse: frozenset[Instruction]  # the values that may take the fast exponential
+    first_row: Expression  # has the digits that all the program's rows share
+
+
+class Frame:
+    """Takes a side for each axis of a tile, and writes the code for any value of the region on that tile.
+
+    Each value is computed once. A frame sees the values of its parent, which lies outside the current loop, and
+    what it computes itself is forgotten with it. Views cost nothing, since the axis maps have done the moving.
+
+        block = Frame(context, {ROW: rows, COLUMN: columns}, parent=per_row)
+        block.store_result(probabilities)  # loads x, and reads the max and the sum from `per_row`
+    """
+
+    def __init__(
+        self, context: Context, sides: Mapping[str, Side], parent: "Frame | None" = None, pads_with_zeros: bool = False
+    ) -> None:
+        self.context, self.sides, self._pads_with_zeros = context, sides, pads_with_zeros
+        self.schedule, self.writer, self.region = context.schedule, context.writer, context.schedule.region
+        self.values: ChainMap[Instruction, Expression] = parent.values.new_child() if parent else ChainMap()
+        self.is_read_again: bool | None = None  # a hint for the cache, on full-size loads
+
+    @property
+    def shape(self) -> tuple[Size, ...]:
+        return tuple(side.size for side in self.sides.values())
+
+    def compute(self, value: Instruction) -> Expression:
+        self.compute_all([value])
+        return self.values[value]
+
+    def compute_all(self, values: Iterable[Instruction]) -> None:
+        for value in self.missing(values):
+            self.values[value] = self.writer.define(value.name, self._expression(value))
+
+    def missing(self, values: Iterable[Instruction]) -> list[Instruction]:
+        """What has yet to be computed for these values, in order."""
+
+        def unknown(candidates: Iterable[Instruction]) -> list[Instruction]:
+            return [value for value in candidates if value not in self.values]
+
+        return list(post_order(unknown(values), lambda value: unknown(self.schedule.loops.dependencies(value))))
+
+    def linear_index(self, digits: Digits) -> Expression:
+        """The number that these digits make in each lane, such as an offset in memory."""
+        index, weight = lifted(0), math.prod(digit.size for digit in digits)
+        for digit in digits:
+            is_shared = self.schedule.loops.rows.is_shared(digit)
+            position = self.context.first_row if is_shared else self.sides[digit.axis].indices
+            position = convert(position, WIDE_INDEX) if self.schedule.tiling.wide_offsets else position
+            position //= digit.stride
+            if digit.stride * digit.size < self.region.axes.get(digit.axis, 0):
+                position %= digit.size
+            weight //= digit.size
+            index += position * weight
+        return index
+
+    def load(self, buffer: Buffer, digits: Digits, padding: Expression | None = None) -> Expression:
+        """Without `padding`, the lanes that may not be read are undefined."""
+        axes = {digit.axis for digit in digits if not self.schedule.loops.rows.is_shared(digit)}
+        mask = all_of(side.loaded for axis, side in self.sides.items() if axis in axes)
+        is_full = self.region.space.is_full((digits,))
+        return load(buffer, self.linear_index(digits), mask, padding, self.is_read_again if is_full else None)
+
+    def store(self, buffer: Buffer, digits: Digits, value: Expression, mask: Expression = TRUE) -> None:
+        mask &= all_of(side.stored for side in self.sides.values())
+        self.writer.store(buffer, self.linear_index(digits), value, mask)
+
+    def store_result(self, result: Instruction, mask: Expression = TRUE) -> None:
+        digits = storage_digits(result.shape, self.region.map_of(result))
+        if self.region.is_partial(result):  # a later launch adds up the rows' shares
+            digits = self.region.reduced_digits(result).rows + digits
+        self.store(self.context.buffers[result], digits, self.compute(result), mask)
+
+    def define_reduction(self, reduction: Instruction, total: Expression) -> None:
+        """Give a reduction its value, from the total of its elements."""
+        if reduction.opcode != "reduce":
+            total = convert(total, reduction.shape.dtype)
+        elif not reducers.starts_neutral(reduction) or _adds_positive_zero(reduction):
+            total = apply(reducers.combiner_of(reduction), self.compute(reduction.operands[1]), total)
+        self.values[reduction] = self.writer.define(reduction.name, total)
+
+    def _expression(self, value: Instruction) -> Expression:
+        dtype, opcode = value.shape.dtype, value.opcode
+        if opcode == "parameter":
+            digits = storage_digits(value.shape, self.region.map_of(value))
+            return self.load(self.context.buffers[value], digits, constant(0, dtype) if self._pads_with_zeros else None)
+        if opcode == "constant":
+            literal = uniform_value(value)
+            assert literal is not None, "the support table refuses other constants"
+            return constant(literal, dtype)
+        if opcode == "iota":
+            return convert(self.linear_index(self.region.indices_read(value)), dtype)
+        operands = [self.values[operand] for operand in value.operands]
+        x = operands[0]
+        if opcode in opcodes.VIEWS or opcode == "copy":
+            return x
+        if opcode == "convert":
+            return convert(x, dtype)
+        if opcode == "power" and dtype in dtypes.FLOATS:
+            powers = {1: x, 2: x * x, 3: x * x * x, -1: 1.0 / x, -2: 1.0 / (x * x)}
+            if (exponent := splat_value(value.operands[1])) in powers:
+                return powers[int(exponent)]
+        if opcode in ("exponential", "exp2") and value in self.context.coarse:
+            return exponential(opcode, x, 1.0, is_fast=True)
+        if opcode == "logistic" and value in self.context.coarse:
+            return 1.0 / (1.0 + apply("fast-exp2", x * -LOG2_E.value))
+        bits = tuple(each for key in ("exponent_bits", "mantissa_bits") for each in value.integers(key))
+        return apply(
+            value.attributes["direction"] if opcode == "compare" else opcode, *operands, dtype=dtype, attributes=bits
+        )
+
+
+def side_of(writer: Writer, name: str, start: Expression | int, size: Size, axis: int, limit: int | None) -> Side:
+    """`size` indices from `start`, along axis 0 or 1 of a tile, and masked if they can reach a `limit`."""
+    index = writer.define(name, start + arange(size, axis))
+    mask = TRUE if limit is None else writer.define(f"in_{name}", index < limit)
+    return Side(index, size, mask, mask)
+
+
+def all_of(conditions: Iterable[Expression]) -> Expression:
+    joint: Expression = TRUE
+    for condition in dict.fromkeys(conditions):
+        joint &= condition
+    return joint
+
+
+def exponential(opcode: str, argument: Expression, scale: float, is_fast: bool) -> Expression:
+    """Of `scale * argument`. The fast one is a multiplication and one instruction, and errs by about `|x|` ulps."""
+    if is_fast and opcode == "exponential":
+        return apply("fast-exp2", argument * (LOG2_E if scale == 1 else scale * LOG2_E.value))
+    return apply("fast-exp2" if is_fast else opcode, argument if scale == 1 else argument * scale)
+
+
+def identity(reduction: Instruction) -> Expression:
+    """What padding adds to a reduction. A sum that starts from -0 must not meet 0, or it would lose that sign."""
+    if reduction.opcode != "reduce":
+        return constant(0.0, "f32")
+    dtype, combiner = reduction.shape.dtype, reducers.combiner_of(reduction)
+    keeps_sign = combiner == "add" and is_negative_zero(splat_value(reduction.operands[1]))
+    return constant(-0.0 if keeps_sign else reducers.neutral_value(combiner, dtype), dtype)
+
+
+def _adds_positive_zero(reduce: Instruction) -> bool:
+    """Such an initial value is not quite neutral: it turns a sum of nothing but -0 into 0."""
+    is_float_sum = reducers.combiner(reduce) == "add" and reduce.shape.dtype in dtypes.FLOATS
+    return is_float_sum and not is_negative_zero(splat_value(reduce.operands[1]))

@@ -1,0 +1,100 @@
+"""Which rows, and which part of their columns, a program has."""
+
+import math
+from collections.abc import Sequence
+
+from fusion.kernel.expressions import (
+    COLUMNS,
+    INDEX,
+    ROWS,
+    TRUE,
+    WIDE_INDEX,
+    WIDTH,
+    Expression,
+    Operand,
+    ProgramId,
+    Size,
+    apply,
+    arange,
+    convert,
+    lifted,
+)
+from fusion.kernel.frame import Side
+from fusion.kernel.writer import Writer
+from fusion.region.axes import Digits
+from fusion.schedule.schedule import Schedule
+
+
+class Place:
+    """Takes apart the number of a program. Neighbours in the grid read the same memory, so that caches serve them.
+
+    From minor to major, that number holds a block of a contraction's width, a part, a tile of rows, and the digits
+    that the tile's rows share.
+    """
+
+    def __init__(self, schedule: Schedule, writer: Writer, parts: int) -> None:
+        self._schedule, self._writer, self.parts = schedule, writer, parts
+        tiling, windows, program = schedule.tiling, schedule.windows, ProgramId(INDEX, (), ())
+        number = writer.define("program", convert(program, WIDE_INDEX) if tiling.wide_offsets else program)
+        tiles = _blocks(schedule.tiled_rows, ROWS * tiling.row_steps)
+        across = (windows.bundles, _blocks(windows.columns, WIDTH)) if windows else (1, 1)
+        group, tile, part, bundle, block = coordinates(number, [schedule.loops.rows.groups, tiles, parts, *across])
+        # Under a causal mask the last queries see the most keys, so they start first.
+        self.tile = writer.define("tile", tiles - 1 - tile if schedule.masks else tile)
+        self.part, self.bundle = writer.define("part", part), writer.define("bundle", bundle)
+        self.first_feature = block * WIDTH
+        self.first_row = writer.define("first_row", _placed(group, schedule.loops.rows.shared))
+
+    def positions(self, step: Operand = 0) -> Side:
+        """The tile's rows, counted along the digits in which they differ."""
+        writer, tiling, count = self._writer, self._schedule.tiling, self._schedule.tiled_rows
+        position = writer.define("position", (self.tile * tiling.row_steps + step) * ROWS + arange(ROWS, 0))
+        if count % (max(tile.rows for tile in tiling.tiles) * tiling.row_steps) == 0:
+            return Side(position, ROWS)
+        is_real = writer.define("in_rows", position < count)
+        if tiling.repeats_last_row:
+            return Side(writer.define("position", apply("minimum", position, count - 1)), ROWS, TRUE, is_real)
+        return Side(position, ROWS, is_real, is_real)
+
+    def rows(self, step: Operand = 0) -> Side:
+        positions, digits = self.positions(step), self._schedule.loops.rows.tiled
+        within = _placed(positions.indices, digits) if digits else positions.indices
+        return positions._replace(indices=self._writer.define("rows", self.first_row + within))
+
+    def columns(self) -> tuple[Expression, Expression]:
+        """Where the program's stretch of the columns starts and stops."""
+        length, size = self._schedule.length, self._schedule.part_length
+        if self.parts == 1:
+            return lifted(0), lifted(length)
+        first = self._writer.define("first", self.part * size)
+        return first, self._writer.define("last", apply("minimum", first + size, length))
+
+
+def coordinates(index: Expression, sizes: Sequence[Size]) -> list[Expression]:
+    """A flat index as one for each of these sizes, major to minor."""
+    major = next((place for place, size in enumerate(sizes) if size != 1), 0)
+    found, below = [], lifted(1)
+    for place, size in reversed(list(enumerate(sizes))):
+        found.append(index // below if place == major else index // below % size)
+        below *= size
+    return found[::-1]
+
+
+def flat_index(indices: Sequence[Expression], sizes: Sequence[int]) -> Expression:
+    """The inverse of `coordinates`."""
+    return sum((index * math.prod(sizes[place + 1 :]) for place, index in enumerate(indices)), lifted(0))
+
+
+def aligned_up(column: Expression) -> Expression:
+    """Also tells the compiler that a block starts at a multiple of its size, so that its loads are vectorised."""
+    return (column + COLUMNS - 1) // COLUMNS * COLUMNS
+
+
+def _blocks(length: int, size: Expression) -> Expression:
+    return (length - 1 + size) // size
+
+
+def _placed(index: Expression, digits: Digits) -> Expression:
+    """The row that has `index` in these digits, and zero in the others."""
+    found = coordinates(index, [digit.size for digit in digits])
+    return sum((each * digit.stride for each, digit in zip(found, digits, strict=True)), lifted(0))

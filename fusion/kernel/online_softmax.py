@@ -1,0 +1,154 @@
+"""The accumulator of online softmax and of flash attention: sums that follow a running max."""
+
+import math
+import operator
+import sys
+from collections.abc import Mapping, Sequence
+from functools import reduce
+
+from fusion.hlo.ir import Instruction
+from fusion.kernel.accumulators import LEAST_SAFE_SUM, Accumulator, Component, Join, State, Total, added, is_finite
+from fusion.kernel.blocks import Block, Rows
+from fusion.kernel.expressions import TRUE, Expression, Variable, apply, constant, convert, select
+from fusion.kernel.frame import exponential, identity
+from fusion.schedule.contractions import Contraction
+from fusion.schedule.reductions import OnlineSum, Reduction
+
+# The sums are relative to the running max, but never to -inf: a block of nothing but -inf would give -inf - -inf.
+_LEAST_FINITE = {
+    "f32": constant(-3.4028234663852886e38, "f32", "LEAST_FINITE"),
+    "f64": constant(-sys.float_info.max, "f64"),
+}
+# A large final factor means that the running terms were far smaller than the true ones, and may have underflowed.
+_HARMLESS_FACTOR, _LARGEST_FACTOR = constant(4.0, "f32", "HARMLESS_FACTOR"), constant(2.0**30, "f32", "LARGEST_FACTOR")
+_LEAST_FACTOR = constant(2.0**-126, "f32", "LEAST_NORMAL")
+
+
+class OnlineSoftmax(Accumulator):
+    """Takes a max and the sums that follow it. Whenever the max grows, they are rescaled to the new one.
+
+    For a softmax the state is `m`, the max so far, and `Σ exp(x - m)`. Attention adds `Σ exp(x - m) @ v`.
+    A cross-entropy adds `Σ w·(x - m)`, and the `Σ w` that it takes to move that to another `m`.
+    """
+
+    def __init__(
+        self, maximum: Reduction, sums: Sequence[OnlineSum], contractions: Mapping[Instruction, Contraction]
+    ) -> None:
+        self._maximum, self._dots = maximum, {each: contractions.get(each.instruction) for each in sums}
+        self._max = Component(maximum.instruction, "running", identity(maximum.instruction))
+        self._totals = {
+            each: Component(each.instruction, "total", identity(each.instruction), dot.free if dot else None)
+            for each, dot in self._dots.items()
+        }
+        self._weights = {each: c._replace(role="weight") for each, c in self._totals.items() if not each.is_exponential}
+        # A term's error grows with its distance from the max, as fast as the term itself shrinks. So a plain sum
+        # can take the fast exponential, and so can a dot that is about to round its operands.
+        self._is_fast = self._max.empty.dtype == "f32" and all(
+            dot.compute_type != "f32" if dot else not each.is_weighted or bool(contractions)
+            for each, dot in self._dots.items()
+            if each.is_exponential
+        )
+        super().__init__([maximum, *sums], [self._max, *self._totals.values(), *self._weights.values()])
+
+    def update(self, state: Mapping[Component, Variable], block: Block) -> None:
+        writer, old_max = block.writer, state[self._max]
+        candidates = writer.define("candidates", block.padded_with(-math.inf, block.compute(self._maximum.summand)))
+        new_max = writer.define("new_max", apply("maximum", old_max, block.reduce_to_lanes("maximum", candidates)))
+        reference = writer.define("reference", _finite(new_max))
+        gap = writer.define("gap", _finite(old_max) - reference)
+        in_columns, relative = writer.define("reference", block.from_lanes(reference)), block.nested()
+        decays: dict[Expression, Expression] = {}
+        for each, component in self._totals.items():
+            values, total = block.compute(each.values), state[component]
+            if each.is_exponential:
+                if each.core not in relative.values:
+                    real = candidates if each.is_shifted_by_max else block.padded_with(-math.inf, values)
+                    relative.values[each.core] = writer.define(each.core.name, self._exp(each, real - in_columns))
+                if (decay := self._exp(each, gap)) not in decays:
+                    decays[decay] = writer.define("decay", decay)
+                terms = _summand(each, relative)
+                terms = block.padded_with(0.0, terms) if each.is_weighted else terms
+                writer.assign(total, added(total * decays[decay], terms, block, "add", self._dots[each]))
+                continue
+            weight = state[self._weights[each]]
+            cores = writer.define("shifted", values - in_columns), constant(1.0, values.dtype)
+            for running, earlier, core in zip((total, weight), (total + gap * weight, weight), cores, strict=True):
+                with_core = block.nested()
+                with_core.values[each.core] = core
+                terms = block.padded_with(0.0, _summand(each, with_core))
+                writer.assign(running, added(earlier, terms, block, "add", None))
+        writer.assign(old_max, new_max)
+
+    def merge(self, join: Join) -> State:
+        merged = {self._max: join(self._max, "maximum", operator.itemgetter(self._max))}
+        for each, component in self._totals.items():
+
+            def rebased(state: State, each: OnlineSum = each) -> Expression:
+                gap, total = _finite(state[self._max]) - _finite(merged[self._max]), state[self._totals[each]]
+                return total * self._exp(each, gap) if each.is_exponential else total + gap * state[self._weights[each]]
+
+            merged[component] = join(component, "add", rebased)
+        return merged | {weight: join(weight, "add", operator.itemgetter(weight)) for weight in self._weights.values()}
+
+    def finalize(self, reduction: Reduction, state: State, rows: Rows) -> Total:
+        """Put in what the loop left out: the true shifts, and the steps that need a statistic."""
+        if not isinstance(reduction, OnlineSum):
+            return Total(state[self._max])
+        writer, name, running = rows.writer, reduction.instruction.name, state[self._totals[reduction]]
+        gap = writer.define("gap", reduce(operator.sub, map(rows.compute, reduction.shifts), _finite(state[self._max])))
+        holds: Expression = TRUE
+        if reduction.is_exponential:
+            factor = exponential(
+                reduction.core.opcode, gap, reduction.scale, self._is_fast and reduction.is_shifted_by_max
+            )
+        else:
+            running, factor = running + gap * state[self._weights[reduction]], constant(1.0, gap.dtype)
+            holds = TRUE if reduction.is_shifted_by_max else gap <= 0.0  # or else the two parts could cancel
+        for step in reduction.deferred:
+            operands = (factor if each is step.scaled else rows.compute(each) for each in step.instruction.operands)
+            factor = _applied(step.instruction, list(operands), factor)
+        running, factor = writer.define(name, running), writer.define(name, factor, "_factor")
+        value, dot = writer.define(name, running * factor), self._dots[reduction]
+        is_plain = reduction.is_exponential and not (dot or reduction.is_weighted or reduction.deferred)
+        if is_plain and reduction.is_shifted_by_max and len(reduction.shifts) == 1:
+            return Total(value)  # the max is among the terms, so nothing underflows; and a NaN is the written sum's too
+        if reduction.is_exponential or reduction.deferred:
+            in_f16 = reduction.rounds_to_f16 or bool(dot and dot.compute_type == "f16")
+            holds &= writer.define(
+                "is_accurate", _keeps_its_digits(running, writer.define("size", abs(factor)), in_f16)
+            )
+        return Total(value, is_finite(value) & holds)
+
+    def _exp(self, each: OnlineSum, difference: Expression) -> Expression:
+        return exponential(each.core.opcode, difference, each.scale, self._is_fast)
+
+
+def _finite(running_max: Expression) -> Expression:
+    return apply("maximum", running_max, _LEAST_FINITE[running_max.dtype])
+
+
+def _summand(online: OnlineSum, block: Block) -> Expression:
+    """The terms of a sum, in a block that has its core, without the steps that wait for a statistic."""
+    order = {value: place for place, value in enumerate(block.region.body.instructions)}
+    for step in sorted(online.deferred + online.dropped, key=lambda step: order[step.instruction]):
+        block.values[step.instruction] = block.compute(step.scaled)
+    return block.compute(online.summand)
+
+
+def _applied(step: Instruction, operands: list[Expression], factor: Expression) -> Expression:
+    """A deferred step, on the final factor. That stays wide, whatever type the step has."""
+    if step.opcode == "select":
+        return select(operands[0], *(each if each is factor else 0.0 for each in operands[1:]))
+    return apply(step.opcode, *(convert(each, factor.dtype) for each in operands))
+
+
+def _keeps_its_digits(running: Expression, factor: Expression, in_f16: bool) -> Expression:
+    """Whether `running * factor` is as accurate as a sum of terms that were each scaled first."""
+    harmless, largest, least = (
+        limit if factor.dtype == "f32" else constant(limit.value, factor.dtype)
+        for limit in (_HARMLESS_FACTOR, _LARGEST_FACTOR, _LEAST_FACTOR)
+    )
+    is_safe = factor <= harmless
+    if not in_f16:
+        is_safe |= (factor <= largest) & (abs(running) >= LEAST_SAFE_SUM[running.dtype])
+    return is_safe & ((factor >= least) | apply("EQ", running, 0.0))

@@ -1,0 +1,84 @@
+"""The loops that take a program through its columns: all of them, or only the blocks that no mask hides."""
+
+from collections.abc import Callable
+
+from fusion.kernel.blocks import Block, Rows
+from fusion.kernel.bounds import Bounds
+from fusion.kernel.expressions import (
+    COLUMNS,
+    Expression,
+    Operand,
+    apply,
+    arange,
+    constant,
+    lifted,
+    reduce_tile,
+    select,
+)
+from fusion.kernel.grid import Place, aligned_up
+from fusion.schedule.tiling import power_of_two_above
+
+Visit = Callable[[Block], None]
+
+_COLUMNS_DECIDED_AT_ONCE = 4096
+
+
+def visit_blocks(rows: Rows, place: Place, visit: Visit) -> None:
+    """Write the loops over the program's part of the columns. `visit` writes the code for one block."""
+    schedule, writer, (first, last) = rows.schedule, rows.writer, place.columns()
+    length, is_ragged = schedule.length, schedule.length % schedule.widest_block > 0
+    if schedule.masks:
+        _visit_unless_hidden(rows, first, last, visit)
+    elif is_ragged and schedule.tiling.peels_tail and place.parts == 1 and length > schedule.widest_block:
+        whole = length // COLUMNS * COLUMNS
+        _loop(rows, 0, whole, False, visit)
+        with writer.phase("The last block is ragged, so only it needs masks."), writer.when(length % COLUMNS > 0):
+            visit(Block(rows, whole, is_ragged=True))
+    else:
+        _loop(rows, first, last, is_ragged, visit)
+
+
+def visit_all_blocks(rows: Rows, visit: Visit) -> None:
+    """For a rare path: every column of the row, in a loop that is not pipelined."""
+    schedule, size = rows.schedule, rows.schedule.tiling.rare_columns
+    with rows.writer.loop("start", 0, schedule.length, size or COLUMNS, stages=1) as start:
+        visit(Block(rows, start, schedule.length % (size or schedule.widest_block) > 0, size or COLUMNS))
+
+
+def _loop(rows: Rows, first: Operand, last: Operand, is_ragged: bool, visit: Visit) -> None:
+    with rows.writer.loop("start", first, last, COLUMNS) as start:
+        visit(Block(rows, start, is_ragged))
+
+
+def _visit_unless_hidden(rows: Rows, first: Expression, last: Expression, visit: Visit) -> None:
+    """Each round takes a run of unmasked blocks, then a run of partly masked ones, then passes the hidden ones."""
+    schedule, writer, bounds = rows.schedule, rows.writer, Bounds(rows)
+    reach = max(min(_COLUMNS_DECIDED_AT_ONCE, power_of_two_above(schedule.length)), schedule.widest_block)
+    cursor = writer.variable("cursor", first)
+
+    def visit_unmasked(block: Block) -> None:
+        block.values.update({mask.condition: constant(not mask.hides_when, "pred") for mask in schedule.masks})
+        visit(block)
+
+    with writer.loop_while(cursor < last):
+        with writer.phase("Decide the masks for the next blocks, and find the runs among them."):
+            starts = writer.define("starts", cursor + arange(lifted(reach) // COLUMNS, 0, rank=1) * COLUMNS)
+            hidden, unmasked = bounds.decide(starts)
+            due = writer.define("due", ~hidden & (starts < last))
+            whole = writer.define("whole", unmasked & due & (starts + COLUMNS <= schedule.length))
+            limit = writer.define("limit", apply("minimum", cursor + reach, last))
+
+            def earliest(name: str, condition: Expression, since: Expression) -> Expression:
+                return writer.define(
+                    name, reduce_tile("minimum", select((starts >= since) & condition, starts, limit), None)
+                )
+
+            begin = earliest("whole_start", due, cursor)
+            middle = earliest("masked_start", ~whole, begin)
+            end = earliest("masked_end", whole | ~due, middle)
+            following = earliest("following", due, end)
+        with writer.phase("Blocks that no mask touches."):
+            _loop(rows, aligned_up(begin), middle, False, visit_unmasked)
+        with writer.phase("Blocks that are partly masked, or ragged."):
+            _loop(rows, aligned_up(middle), end, schedule.length % schedule.widest_block > 0, visit)
+        writer.assign(cursor, following)

@@ -1,0 +1,103 @@
+"""Writing the statements of one function, in order."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
+
+from fusion.hlo.ir import post_order
+from fusion.kernel.expressions import (
+    INDEX,
+    Buffer,
+    Constant,
+    Expression,
+    Operand,
+    Variable,
+    broadcast,
+    joint_shape,
+    lifted,
+)
+from fusion.kernel.ir import Assign, Barrier, For, If, Phase, Statement, Store, While, walk
+from fusion.kernel.names import Identifiers
+
+
+class Writer:
+    """Collects statements. Lowering may define more than it needs, since `finished` drops what nothing reads.
+
+    total = writer.variable("total", zeros)
+    with writer.loop("start", 0, 1000, COLUMNS) as start:
+        writer.assign(total, total + writer.define("x", load(...)))
+    """
+
+    def __init__(self) -> None:
+        self._names = Identifiers()
+        self._open: list[list[Statement]] = [[]]  # the function's body, then each block that is being written
+
+    def define(self, name: str, value: Expression, suffix: str = "") -> Expression:
+        """A name for a value that does not change, unless it is a variable or a constant already."""
+        return value if isinstance(value, Variable | Constant) else self.variable(name, value, suffix)
+
+    def variable(self, name: str, value: Expression, suffix: str = "") -> Variable:
+        variable = Variable(value.dtype, value.shape, (), self._names.fresh(name, suffix))
+        self.assign(variable, value)
+        return variable
+
+    def assign(self, variable: Variable, value: Expression) -> None:
+        self._open[-1].append(Assign((broadcast(value, variable.shape),), [], variable))
+
+    def store(self, buffer: Buffer, offset: Expression, value: Expression, mask: Expression) -> None:
+        self._open[-1].append(Store((broadcast(offset, joint_shape(offset, value, mask)), value, mask), [], buffer))
+
+    def barrier(self) -> None:
+        self._open[-1].append(Barrier((), []))
+
+    @contextmanager
+    def loop(
+        self, name: str, start: Operand, stop: Operand, step: Operand = 1, stages: int | None = None
+    ) -> Iterator[Variable]:
+        variable = Variable(INDEX, (), (), self._names.fresh(name))
+        with self._inside(For((lifted(start), lifted(stop), lifted(step)), [], variable, stages)):
+            yield variable
+
+    def loop_while(self, condition: Expression) -> AbstractContextManager[None]:
+        return self._inside(While((condition,), []))
+
+    def when(self, condition: Expression) -> AbstractContextManager[None]:
+        return self._inside(If((condition,), []))
+
+    def phase(self, comment: str, is_rare: bool = False) -> AbstractContextManager[None]:
+        return self._inside(Phase((), [], comment, is_rare))
+
+    def finished(self) -> list[Statement]:
+        """The statements that some store depends on."""
+        (body,) = self._open
+        reads: defaultdict[str | None, list[str]] = defaultdict(list)  # by variable; None stands for memory
+
+        def record(statements: list[Statement], conditions: list[str]) -> None:
+            for statement in statements:
+                read = [v.name for operand in statement.operands for v in operand.walk() if isinstance(v, Variable)]
+                if isinstance(statement, Assign | Store):
+                    reads[statement.variable.name if isinstance(statement, Assign) else None] += read + conditions
+                record(statement.body, read + conditions)
+
+        record(body, [])
+        return _pruned(body, set(post_order(reads[None], reads.__getitem__)))
+
+    @contextmanager
+    def _inside(self, statement: Statement) -> Iterator[None]:
+        self._open[-1].append(statement)
+        self._open.append(statement.body)
+        yield
+        self._open.pop()
+
+
+def _pruned(statements: list[Statement], live: set[str]) -> list[Statement]:
+    def is_needed(statement: Statement) -> bool:
+        if isinstance(statement, Assign):
+            return statement.variable.name in live
+        return isinstance(statement, Store | Barrier)
+
+    kept = (statement for statement in statements if any(map(is_needed, walk([statement]))))
+    return [
+        replace(statement, body=_pruned(statement.body, live)) if statement.body else statement for statement in kept
+    ]

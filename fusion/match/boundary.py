@@ -1,0 +1,90 @@
+"""The edge of a region: what it computes, what it loads, and what leaves it."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from fusion.hlo.builder import Builder
+from fusion.hlo.ir import Instruction, post_order
+from fusion.hlo.literals import format_scalar, uniform_value
+from fusion.match.candidate import Candidate
+from fusion.match.dataflow import Downstream
+from fusion.match.roles import Roles, Use
+from fusion.region.axes import AxisMap
+from fusion.region.region import Region
+
+
+class Boundary:
+    """Takes the instructions that a region owns, and gives its loads, its results and at last the `Candidate`.
+
+    An owned instruction is computed in this region and nowhere else. Behind the owned ones, `Roles` decides what is
+    recomputed, such as a view or a mask, and what is loaded. If a region owns `exp(broadcast(x))`, it loads `x`.
+    """
+
+    def __init__(self, rows: int, roles: Roles) -> None:
+        self._rows, self.roles, self.graph = rows, roles, roles.graph
+        self.owned: dict[Instruction, AxisMap] = {}
+        self.decided: dict[Use, list[Use] | None] = {}  # the answers of `inputs_of` that overrule the roles
+        self._downstream = Downstream(self.graph)
+
+    def own(self, instruction: Instruction, axis_map: AxisMap, uses: list[Use]) -> None:
+        self.owned[instruction], self.decided[instruction, axis_map] = axis_map, uses
+        self._downstream.add(instruction)
+
+    def disown(self, instruction: Instruction) -> None:
+        del self.decided[instruction, self.owned.pop(instruction)]
+
+    def inputs_of(self, use: Use) -> list[Use] | None:
+        """The operands of a use that the region computes, and None for one that it loads."""
+        return self.decided[use] if use in self.decided else self.roles.recomputed_from(*use, self._rows)
+
+    def trace(self, uses: Iterable[Use]) -> list[Use]:
+        """All that the region computes or loads for these uses, in order."""
+        return list(post_order(uses, lambda use: self.inputs_of(use) or []))
+
+    def loads(self, uses: Iterable[Use]) -> list[Use]:
+        return [use for use in self.trace(uses) if self.inputs_of(use) is None]
+
+    def unloadable(self, uses: Iterable[Use]) -> Instruction | None:
+        """A value that these uses would load, but that is not there before the kernel runs."""
+        for value, _ in self.loads(uses):
+            if value in self.owned or value in self.roles.helpers or self._downstream.may_contain(value):
+                return value
+        return None
+
+    def results(self, uses: Iterable[Use]) -> list[Use]:
+        """The owned instructions behind these uses that the rest of the computation reads too."""
+        graph, inside = self.graph, {use[0] for use in self.trace(uses) if self.inputs_of(use) is not None}
+        # A recomputed instruction with a user outside stays outside too, and reads its operands there.
+        leaving: dict[Instruction, None] = {}
+        for value in sorted(inside, key=graph.position.__getitem__, reverse=True):
+            users = graph.users[value]
+            if value is graph.root or any(u not in inside or (u in leaving and u not in self.owned) for u in users):
+                leaving[value] = None
+        return [(value, self.owned[value]) for value in reversed(leaving) if value in self.owned]
+
+    def candidate(self, results: list[Use]) -> Candidate:
+        """Copy what these results need out of the computation."""
+        builder = Builder()
+        copies: dict[Use, Instruction] = {}
+        maps: dict[str, AxisMap] = {}
+        operands: list[str] = []
+        covered: dict[Instruction, None] = {}
+        for use in sorted(self.trace(results), key=lambda use: self.graph.position[use[0]]):
+            instruction, axis_map = use
+            if (read := self.inputs_of(use)) is None:
+                copy = builder.parameter(len(operands), instruction.shape, instruction.name)
+                operands.append(instruction.name)
+            elif instruction.opcode == "constant" and instruction.shape.dims:
+                value = uniform_value(instruction)
+                assert value is not None
+                scalar = builder.scalar(instruction.shape.dtype, format_scalar(value))
+                maps[scalar.name] = ()
+                copy = builder.add("broadcast", instruction.shape, scalar, name=instruction.name, dimensions="{}")
+            else:
+                name = builder.names.fresh(instruction.name)
+                copy = builder.keep(replace(instruction, name=name, operands=tuple(copies[each] for each in read)))
+            if read is not None and instruction not in self.roles.helpers:
+                covered[instruction] = None
+            copies[use], maps[copy.name] = copy, axis_map
+        region = Region(builder.build("region", *(copies[result] for result in results)), maps)
+        return Candidate(region, tuple(operands), tuple(result.name for result, _ in results), tuple(covered))

@@ -1,0 +1,119 @@
+"""Scheduling what the matcher proposes, and deciding whether to fuse it."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from fusion.hlo import opcodes
+from fusion.hlo.ir import Computation, Instruction, Module, reachable_computations
+from fusion.hlo.names import Names
+from fusion.hlo.optimized import earlier_stage, is_triton_fusion
+from fusion.match.candidate import Candidate, Proposal
+from fusion.match.diamonds import NO_DIAMOND
+from fusion.match.matcher import Matcher
+from fusion.match.patterns import pattern_name
+from fusion.match.remarks import Missed, Obstacle, RemarkCode
+from fusion.plan.cost import fused_bytes
+from fusion.plan.kernel_types import matcher_predicate
+from fusion.plan.plan import Fusion, FusionPlan
+from fusion.plan.settings import Settings
+
+Objection = Callable[[Candidate], Obstacle | None]  # a front end's reason why it cannot run a candidate
+
+
+class Planner:
+    """Takes computations that the graph rewrites have prepared, and fills its `plan` with what it decides.
+
+    planner = Planner(Settings(get_device("h100")))
+    planner.add_module(module)
+    planner.plan.fusions[0].schedule.kind  # such as Kind.RESIDENT
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings, self.plan, self._names = settings, FusionPlan(settings), Names()
+
+    def add_module(self, module: Module) -> dict[str, list[Fusion]]:
+        """The fusions of each computation, by its name."""
+        self.plan.module_name, computations = module.name, reachable_computations(module.entry)
+        for computation in computations:
+            self._names.reserve(instruction.name for instruction in computation.instructions)
+        closed = _closed_computations(computations)
+        fusions = {}
+        for computation in computations:
+            if computation in closed:
+                seeds = filter(self.settings.scope.accounts_for, computation.instructions)
+                self.plan.missed += [Missed(seed, closed[computation]) for seed in seeds]
+                self.plan.computations.append(computation)
+            else:
+                fusions[computation.name] = self.add_computation(computation)
+        return fusions
+
+    def add_computation(self, computation: Computation, objection: Objection = lambda _: None) -> list[Fusion]:
+        """The fusions of one computation, in the order of their seeds."""
+        self.plan.computations.append(computation)
+        settings, seeds = self.settings, list(filter(self.settings.scope.accounts_for, computation.instructions))
+        if not seeds:
+            return []
+        matcher = Matcher(computation, matcher_predicate(settings.device, settings.normalizes), settings.scope)
+        committed: dict[Instruction, list[Fusion]] = {}
+        obstacles: dict[Instruction, Obstacle] = {}
+        for seed in matcher.seeds():
+            for proposal in matcher.proposals(seed):
+                if isinstance(proposal, Obstacle):
+                    obstacles.setdefault(seed, proposal)
+                elif isinstance(decision := self._decide(proposal, objection), Obstacle):
+                    obstacles |= {each: decision for candidate in proposal for each in (seed, *candidate.reductions)}
+                else:
+                    matcher.commit(proposal)
+                    committed[seed] = decision
+                    break
+        fusions = [self._named(fusion) for seed in seeds for fusion in committed.get(seed, ())]
+        fused = {instruction for fusion in fusions for instruction in fusion.match.covered}
+        missed = [Missed(seed, obstacles.get(seed, NO_DIAMOND)) for seed in seeds if seed not in fused]
+        self.plan.fusions += fusions
+        self.plan.missed += _with_split_reductions(missed) if self.plan.optimized else missed
+        return fusions
+
+    def _decide(self, proposal: Proposal, objection: Objection) -> list[Fusion] | Obstacle:
+        return next(filter(None, map(objection, proposal)), None) or list(map(self._scheduled, proposal))
+
+    def _scheduled(self, candidate: Candidate) -> Fusion:
+        region = self.settings.kernel_region(candidate.region)
+        schedule = self.settings.schedule(region)
+        return Fusion("", pattern_name(candidate), candidate, region, schedule, fused_bytes(schedule))
+
+    def _named(self, fusion: Fusion) -> Fusion:
+        return replace(fusion, name=self._names.fresh(f"triton_{fusion.pattern.replace('-', '_')}"))
+
+
+def _closed_computations(computations: list[Computation]) -> dict[Computation, Obstacle]:
+    """Those that cannot launch a kernel, such as the body of an existing fusion."""
+    closed: dict[Computation, Obstacle] = {}
+    for computation in reversed(computations):
+        for caller in computation.instructions:
+            obstacle = closed.get(computation)
+            if caller.called and not obstacle and caller.opcode not in opcodes.CONTROL_FLOW:
+                obstacle = _inside(caller)
+            if obstacle:
+                closed |= {callee: closed.get(callee, obstacle) for callee in caller.callees}
+    return closed
+
+
+def _inside(caller: Instruction) -> Obstacle:
+    if is_triton_fusion(caller):
+        return Obstacle(RemarkCode.ALREADY_FUSED, f"it is already in the Triton fusion {caller.name}", caller)
+    return Obstacle(
+        RemarkCode.NESTED, f"it is inside the {caller.opcode} {caller.name}, which cannot launch a kernel", caller
+    )
+
+
+def _with_split_reductions(missed: list[Missed]) -> list[Missed]:
+    """XLA merges a program's own consecutive reductions first, so stages that remain are of its making."""
+    split: dict[Instruction, Obstacle] = {}
+    for reduce in (entry.instruction for entry in missed if entry.instruction.opcode == "reduce"):
+        if earlier := earlier_stage(reduce):
+            reason = (
+                f"XLA has already split this reduction: {earlier.name} computes parts, and {reduce.name} joins them"
+            )
+            split[reduce] = Obstacle(RemarkCode.ALREADY_SPLIT, reason, earlier)
+            split.setdefault(earlier, Obstacle(RemarkCode.ALREADY_SPLIT, reason, reduce))
+    return [Missed(entry.instruction, split.get(entry.instruction, entry.obstacle)) for entry in missed]

@@ -1,0 +1,168 @@
+"""The sweeps that a region's dependences need. A sweep is one pass over the columns."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from fusion.hlo import dtypes, reducers
+from fusion.hlo.ir import Instruction, past_views, post_order
+from fusion.hlo.literals import is_negative_zero, splat_value
+from fusion.region.axes import COLUMN, ROW, Digit
+from fusion.region.region import Region
+from fusion.schedule.contractions import contractions_of, row_digits
+from fusion.schedule.online import OnlineForms
+from fusion.schedule.reductions import OnlineSum, Pick, Reduction
+from fusion.target.devices import Device
+
+
+@dataclass(slots=True)
+class Sweep:
+    reductions: list[Reduction] = field(default_factory=list)  # along the row
+    column_sums: list[Instruction] = field(default_factory=list)  # over rows alone
+    segment_sums: list[Instruction] = field(default_factory=list)  # over a part of the row
+    stores: list[Instruction] = field(default_factory=list)  # results that have columns
+
+    @property
+    def inputs(self) -> list[Instruction]:
+        """The values that each block of columns has to compute."""
+        summed = [value for reduction in self.reductions for value in reduction.inputs]
+        return [*summed, *(reduce.operands[0] for reduce in self.column_sums + self.segment_sums), *self.stores]
+
+    @property
+    def purpose(self) -> str:
+        """For a comment in the kernel."""
+        is_online = any(isinstance(each, OnlineSum) for each in self.reductions)
+        is_reduce = [each.instruction.opcode == "reduce" for each in self.reductions]
+        kinds = {
+            "online softmax": is_online,
+            "row statistics": any(is_reduce) and not is_online,
+            "matrix products": not all(is_reduce),
+            "partial results": self.column_sums or self.segment_sums,
+            "results": self.stores,
+        }
+        return ", ".join(kind for kind, is_present in kinds.items() if is_present)
+
+
+class LoopPlan:
+    """Takes an oriented region, and gives its sweeps and the form of each reduction.
+
+    A softmax as written has three sweeps: the max, the sum, and the stores. That costs nothing while the row stays
+    in registers. With `online`, for a row that is read once per sweep, the sum shares the sweep of the max.
+    """
+
+    def __init__(self, region: Region, device: Device, online: bool) -> None:
+        self.region, self._online = region, online
+        self.contractions = contractions_of(region, device)
+        self.rows = row_digits(region, self.contractions)
+        self.spans: dict[Instruction, frozenset[str]] = {}  # the axes along which a value can vary within a tile
+        self.level: dict[Instruction, int] = {}  # how many sweeps must end before the value is known
+        self.reductions: dict[Instruction, Reduction] = {}
+        self.sweeps: list[Sweep] = []
+        self._forms = OnlineForms(self.level, self.has_columns, moves_roundings=bool(self.contractions))
+        for value in region.body.instructions:
+            if value.opcode == "reduce":
+                self._plan_reduction(Reduction.as_written(value, value.operands[0]), frozenset({ROW}))
+            elif (contraction := self.contractions.get(value)) and not contraction.is_inner:
+                self._plan_reduction(Reduction.as_written(value, contraction.lhs), frozenset({ROW, contraction.free}))
+            elif value.opcode != "tuple":
+                self.spans[value] = self._spans_of(value)
+                self.level[value] = max((self.level[operand] for operand in value.operands), default=0)
+        # Nothing in the region waits for these, so each can join a sweep that reads its inputs anyway.
+        for result in region.body.results:
+            if region.keeps_columns(result) and self.partial_reduction(result) is None:
+                self._cheapest_sweep([result]).stores.append(result)
+        for reduce, reduction in self.reductions.items():
+            if region.is_column_sum(reduce):
+                self._cheapest_sweep(reduction.inputs).column_sums.append(reduce)
+            elif region.keeps_columns(reduce):
+                self._cheapest_sweep(reduction.inputs).segment_sums.append(reduce)
+            elif region.is_partial(reduce):
+                self._cheapest_sweep(reduction.inputs).reductions.append(reduction)
+
+    @property
+    def column_sums(self) -> list[Instruction]:
+        return [reduce for sweep in self.sweeps for reduce in sweep.column_sums]
+
+    def has_columns(self, value: Instruction) -> bool:
+        return COLUMN in self.spans[value]
+
+    def partial_reduction(self, result: Instruction) -> Instruction | None:
+        """The partial reduction that this result is, but for its final rounding."""
+        reduce = result.operands[0] if result.implied_rounding else result
+        return reduce if self.region.is_partial(reduce) else None
+
+    def dependencies(self, value: Instruction) -> tuple[Instruction, ...]:
+        """What is read, in the same tile, to produce a value. For a reduction that is once its sweep is over."""
+        if value in self.reductions:
+            return self.reductions[value].statistics + (value.operands[1:] if value.opcode == "reduce" else ())
+        return () if value in self.contractions else value.operands
+
+    def needed_for(self, values: Iterable[Instruction]) -> list[Instruction]:
+        return list(post_order(values, self.dependencies))
+
+    def _spans_of(self, value: Instruction) -> frozenset[str]:
+        if value in self.contractions:
+            return frozenset({ROW, COLUMN})
+        own = frozenset(digit.axis for digit in self.region.indices_read(value) if not self.rows.is_shared(digit))
+        return own.union(*(self.spans[operand] for operand in value.operands))
+
+    def _plan_reduction(self, written: Reduction, spans: frozenset[str]) -> None:
+        value = written.instruction
+        reduction = (self._online and self._other_form(written)) or written
+        self.reductions[value], self.spans[value] = reduction, spans
+        known_after = 0 if isinstance(reduction, Pick) else self._earliest(reduction.inputs) + 1
+        if known_after and not self.region.is_partial(value):
+            self._sweep(known_after - 1).reductions.append(reduction)
+        self.level[value] = max([known_after, *(self.level[each] for each in self.dependencies(value))])
+
+    def _other_form(self, written: Reduction) -> Reduction | None:
+        value, latest = written.instruction, self.level[written.summand]
+        if value.opcode == "reduce":
+            if reducers.combiner(value) != "add" or self.region.keeps_columns(value):
+                return None
+            if pick := self._pick(written):
+                return pick
+            if value.shape.dtype not in dtypes.WIDE_FLOATS or is_negative_zero(splat_value(value.operands[1])):
+                return None
+        for index, sweep in enumerate(self.sweeps[:latest]):
+            if (form := self._forms.in_sweep(written, index, sweep.reductions)) and self._earliest(
+                form.inputs
+            ) == index:
+                return form
+        linear = self._forms.linear_sum(written) if latest and value.opcode == "reduce" else None
+        return linear if linear and self._reads(self._sweep(self._earliest(linear.inputs)), linear.inputs) else None
+
+    def _pick(self, written: Reduction) -> Pick | None:
+        """The form of `sum(select(iota == label, x, 0))`."""
+        select, reduce = past_views(written.summand), written.instruction
+        if select.opcode == "convert":
+            select = past_views(select.operands[0])
+        if self.contractions or self.region.is_partial(reduce) or select.opcode != "select":
+            return None
+        test = past_views(select.operands[0])
+        if splat_value(select.operands[2]) != 0 or test.opcode != "compare" or test.attributes["direction"] != "EQ":
+            return None
+        column, iota = sorted(map(past_views, test.operands), key=self.has_columns)
+        counts_columns = self.region.indices_read(iota) == (Digit(COLUMN, self.region.space.columns),)
+        if iota.opcode != "iota" or not counts_columns or self.has_columns(column) or self.level[column]:
+            return None
+        if iota.shape.dtype not in ("s32", "s64") or self.region.space.columns >= 2**31:
+            return None
+        cone = post_order([written.summand], lambda value: value.operands if self.has_columns(value) else ())
+        return Pick(reduce, written.summand, (), tuple(v for v in cone if not self.has_columns(v)), column)
+
+    def _cheapest_sweep(self, inputs: Sequence[Instruction]) -> Sweep:
+        earliest = self._earliest(inputs)
+        return next((sweep for sweep in self.sweeps[earliest:] if self._reads(sweep, inputs)), self._sweep(earliest))
+
+    def _reads(self, sweep: Sweep, values: Sequence[Instruction]) -> bool:
+        """Whether the sweep already loads, or multiplies out, every full-size operand behind `values`."""
+        read = set(self.needed_for(sweep.inputs))
+        sources = [v for v in self.needed_for(values) if v.opcode == "parameter" or v in self.contractions]
+        return all(source in read for source in sources if self.region.space.is_full(self.region.map_of(source)))
+
+    def _earliest(self, inputs: Sequence[Instruction]) -> int:
+        return max(self.level[value] for value in inputs)
+
+    def _sweep(self, index: int) -> Sweep:
+        self.sweeps += [Sweep() for _ in range(index + 1 - len(self.sweeps))]
+        return self.sweeps[index]

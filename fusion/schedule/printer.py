@@ -1,0 +1,43 @@
+"""A schedule as text, for people to read."""
+
+from fusion.region.axes import COLUMN, ROW, WIDTH
+from fusion.region.printer import print_digits
+from fusion.schedule.reductions import CentredSquares, LinearSum, OnlineSum, Pick, Reduction
+from fusion.schedule.schedule import Schedule
+from fusion.schedule.tiling import Kind
+
+_FORMS = {
+    OnlineSum: "online, relative to the running max",
+    CentredSquares: "by Welford's method",
+    LinearSum: "with its statistics taken out",
+    Pick: "by loading one column",
+}
+
+
+def print_schedule(schedule: Schedule) -> str:
+    """The role and the block size of each axis, what each sweep does, and the tiles for the autotuner."""
+    region, tile, loops = schedule.region, schedule.tiles[0], schedule.loops
+    looped = {Kind.RESIDENT: "held whole", Kind.STREAMED: "loop", Kind.SPLIT: f"loop, split in {schedule.tiling.parts}"}
+    lines = [
+        f"schedule {schedule.kind}, for {schedule.device}",
+        f"axis {ROW}={region.space.rows}: grid, in blocks of {tile.rows}"
+        + (f" that share {print_digits(loops.rows.shared, region)}" if loops.rows.shared else ""),
+        f"axis {COLUMN}={schedule.length}: {looped[schedule.kind]}, in blocks of {tile.columns}",
+    ]
+    heads = {axis for each in loops.contractions.values() for axis in (each.summed, each.free)} - {COLUMN}
+    for axis in sorted(heads):
+        role = f"grid, in blocks of {tile.width}" if axis == WIDTH and tile.width else "held whole"
+        lines.append(f"axis {axis}={region.axes.get(axis, 1)}: {role}")
+    lines += [f"before the sweeps: {_text(each)}" for each in loops.reductions.values() if isinstance(each, Pick)]
+    for number, sweep in enumerate(loops.sweeps, 1):
+        lines.append(f"sweep {number}:")
+        lines += [f"    {_text(reduction)}" for reduction in sweep.reductions]
+        lines += [f"    store partial results of %{reduce.name}" for reduce in sweep.column_sums + sweep.segment_sums]
+        lines += [f"    store %{result.name}" for result in sweep.stores]
+    lines += [f"skip blocks where %{mask.condition.name} is all {mask.hides_when}" for mask in schedule.masks]
+    lines += [f"tile {each.rows}x{each.columns}, {each.warps} warps, {each.stages} stages" for each in schedule.tiles]
+    return "\n".join(lines) + "\n"
+
+
+def _text(reduction: Reduction) -> str:
+    return f"reduce %{reduction.instruction.name} {_FORMS.get(type(reduction), 'as written')}"
