@@ -12,20 +12,18 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 
-from benchmarks import measure, tables
-from benchmarks.workloads import SUITES, Workload
+from benchmarks import measure, suites, tables
+from benchmarks.workloads import Workload
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)}; the default is all")
-    suites = parser.parse_args().suites or list(SUITES)
-    if unknown := set(suites) - set(SUITES):
-        parser.error(f"unknown suite {unknown.pop()!r}")
+    suites.add_choice(parser)
+    chosen = suites.chosen(parser, parser.parse_args())
     if not importlib.util.find_spec("jax_plugins"):
         parser.error("needs XLA:GPU: JAX's plugin for your GPU, or without one `make offline-gpu`")
     report = print_times if jax.default_backend() == "gpu" else print_counts
-    return max(report(suite, SUITES[suite]) for suite in suites)
+    return max(report(suite, workloads) for suite, workloads in chosen.items())
 
 
 def print_counts(suite: str, workloads: Sequence[Workload]) -> int:
@@ -38,7 +36,8 @@ def print_counts(suite: str, workloads: Sequence[Workload]) -> int:
         traffic = f"{xla.traffic / floor:.2f}x → {ours.traffic / floor:.2f}x"
         scratch = f"{xla.scratch / 1e6:.0f} → {ours.scratch / 1e6:.0f}"
         kernels = f"{xla.kernels} → {ours.kernels}"
-        print(tables.row(workload.name, schedule, kernels, traffic, scratch, f"{estimate / floor:.2f}x"), flush=True)
+        rereads = f"{estimate / floor:.2f}x" if suite in ("short", "rows") else ""  # the rest is not all our kernels
+        print(tables.row(workload.name, schedule, kernels, traffic, scratch, rereads), flush=True)
     print(f"\nXLA's traffic over ours, geometric mean: {geometric_mean(gains):.2f}x")
     return 0
 

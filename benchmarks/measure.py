@@ -15,6 +15,7 @@ from fusion.runtime.absent_gpu import compile_for_h100
 from fusion.runtime.timing import rotation, time_calls, time_function
 from fusion.runtime.xla_traffic import Cost, compiled_cost
 
+SIDES = ("jax.jit", "fusion.jit")
 MOST_ERROR = 1e-2  # against jax.jit; about two roundings to bf16
 
 
@@ -26,12 +27,18 @@ class Counted(NamedTuple):
 
 
 def count(workload: Workload) -> Counted:
-    ours = fusion.jit(workload.function, device="sm_90", strict=True, convolutions=True)
+    xla, ours = jitted_for_h100(workload).values()
     fusions = ours.explain(*workload.arguments).fusions
-    xla_cost, our_cost = (
-        compiled_cost(compile_for_h100(f, *workload.arguments)) for f in (jax.jit(workload.function), ours)
-    )
-    return Counted(xla_cost, our_cost, "+".join(f.schedule for f in fusions), sum(f.bytes_after for f in fusions))
+    xla_cost, our_cost = (compiled_cost(compile_for_h100(side, *workload.arguments)) for side in (xla, ours))
+    schedules = "+".join(dict.fromkeys(each.schedule for each in fusions))
+    return Counted(xla_cost, our_cost, schedules, sum(each.bytes_after for each in fusions))
+
+
+def jitted_for_h100(workload: Workload, **options: Any) -> dict[str, Any]:
+    """For each of `SIDES`. The options are `jax.jit`'s."""
+    options["donate_argnums"] = workload.donated
+    ours = fusion.jit(workload.function, device="sm_90", strict=True, convolutions=True, **options)
+    return dict(zip(SIDES, (jax.jit(workload.function, **options), ours), strict=True))
 
 
 def time(workload: Workload, interpret: bool = False) -> dict[str, Any]:
@@ -91,8 +98,10 @@ def time_torch(workload: Workload) -> dict[str, Any]:
     return {"torch": timing._asdict()}
 
 
-def random_arguments(workload: Workload) -> list[jax.Array]:
+def random_arguments(workload: Workload) -> Sequence[Any]:
     """Integers are labels for the first argument's last axis."""
+    if workload.draw:
+        return workload.draw()
     keys, classes = jax.random.split(jax.random.key(0), len(workload.arguments)), workload.arguments[0].shape[-1]
     return [
         jax.random.randint(key, like.shape, 0, classes, like.dtype)
@@ -102,7 +111,7 @@ def random_arguments(workload: Workload) -> list[jax.Array]:
     ]
 
 
-def _check(workload: Workload, arguments: Sequence[jax.Array], got: Any, want: Any) -> tuple[float, bool]:
+def _check(workload: Workload, arguments: Sequence[Any], got: Any, want: Any) -> tuple[float, bool]:
     """Our error against jax.jit's results, and whether ours are right.
 
     In a deep bf16 program both sides round many times, and can drift apart with neither at fault. Then the program in
@@ -110,9 +119,9 @@ def _check(workload: Workload, arguments: Sequence[jax.Array], got: Any, want: A
     """
     if (error := relative_error(got, want)) <= MOST_ERROR:
         return error, True
-    wide = [x.astype(jnp.float32) if jnp.issubdtype(x.dtype, jnp.floating) else x for x in arguments]
+    wide = jax.tree.map(lambda x: x.astype(jnp.float32) if jnp.issubdtype(x.dtype, jnp.floating) else x, arguments)
     with jax.default_matmul_precision("highest"):
-        exact = jax.jit(workload.function)(*wide)
+        exact = jax.jit(workload.f32_twin or workload.function)(*wide)
     results = zip(*map(jax.tree.leaves, (got, want, exact)), strict=True)
     return error, all(
         relative_error(ours, xla) <= MOST_ERROR or relative_error(ours, truth) <= 2 * relative_error(xla, truth)

@@ -10,12 +10,18 @@ from jax import nn
 
 
 class Workload(NamedTuple):
+    """A function and the types of its arguments, such as `Workload("softmax", nn.softmax, (_bf16(8, 1024),))`."""
+
     name: str
     function: Callable[..., Any]
-    arguments: tuple[jax.ShapeDtypeStruct, ...]
+    arguments: tuple[Any, ...]  # of `jax.ShapeDtypeStruct`s, or of trees of them if there is a `draw`
     torch_twin: str | None = None  # the function of benchmarks.torch_twins that computes the same
     cudnn_twin: Callable[..., Any] | None = None  # the same, rewritten by the user to call cuDNN
     spreads: tuple[float, ...] = ()  # the standard deviation of each argument; by default 1
+    draw: Callable[[], tuple[Any, ...]] | None = None  # makes the arguments, where Gaussian ones will not do
+    f32_twin: Callable[..., Any] | None = None  # the same in f32, where widening the arguments is not enough
+    donated: tuple[int, ...] = ()  # in counts; timed calls share their arguments, and so donate none
+    tiny: "Workload | None" = None  # for `shrunk`, where cutting each axis will not do
 
     @property
     def floor(self) -> int:
@@ -25,6 +31,8 @@ class Workload(NamedTuple):
 
     def shrunk(self) -> "Workload":
         """With every axis cut to a size that the interpreter runs in a moment."""
+        if self.tiny:
+            return self.tiny
         shapes = (jax.ShapeDtypeStruct([min(size, 8) for size in like.shape], like.dtype) for like in self.arguments)
         return self._replace(arguments=tuple(shapes))
 
@@ -72,6 +80,11 @@ def gradients(function: Callable[..., jax.Array], cotangent: jax.Array, *argumen
     return jax.vjp(function, *arguments)[1](cotangent)
 
 
+def result_and_gradients(function: Callable[..., jax.Array], cotangent: jax.Array, *arguments: jax.Array) -> Any:
+    result, pull_back = jax.vjp(function, *arguments)
+    return result, pull_back(cotangent)
+
+
 def biased_attention(q: jax.Array, k: jax.Array, v: jax.Array, bias: jax.Array) -> jax.Array:
     scores = jnp.matmul(q, k.mT, preferred_element_type=jnp.float32) * q.shape[-1] ** -0.5
     return nn.softmax(scores + bias).astype(v.dtype) @ v
@@ -87,10 +100,24 @@ def grouped_layer(images: jax.Array, filters: jax.Array, bias: jax.Array, stride
     return nn.relu(jax.lax.conv_general_dilated(images, filters, (stride, stride), ((1, 1), (1, 1)), **options) + bias)
 
 
+def attention(q: jax.Array, k: jax.Array, v: jax.Array, **options: Any) -> jax.Array:
+    return nn.dot_product_attention(q, k, v, **options)
+
+
 def _library_attention(name: str, queries: tuple[int, ...], keys: tuple[int, ...], **options: Any) -> Workload:
-    function = partial(nn.dot_product_attention, **options)
+    function = partial(attention, **options)
     arguments = _bf16(*queries), _bf16(*keys), _bf16(*keys)
     return Workload(name, function, arguments, cudnn_twin=partial(function, implementation="cudnn"))
+
+
+def _trained_attention(head: int, is_causal: bool) -> Workload:
+    """The heads are 2,048 wide together, so that either size does the same matrix work."""
+    plain, cudnn = (
+        partial(result_and_gradients, partial(attention, is_causal=is_causal, implementation=implementation))
+        for implementation in (None, "cudnn")
+    )
+    name = f"{'causal' if is_causal else 'unmasked'} attention + grad, heads of {head}"
+    return Workload(name, plain, (_bf16(4, 4096, 2048 // head, head),) * 4, cudnn_twin=cudnn)
 
 
 def _resnext_layer(side: int, channels: int, stride: int) -> Workload:
@@ -159,6 +186,7 @@ SUITES = {
         ),
         _library_attention("one query, 32768 keys", (4, 1, 32, 128), (4, 32768, 8, 128)),
     ],
+    "attention-backward": [_trained_attention(head, is_causal) for is_causal in (True, False) for head in (128, 64)],
     # The seven distinct 3x3 layers of ResNeXt-50 (32x4d), on 64 images, with a bias and a ReLU.
     "convolutions": [
         _resnext_layer(*layer)

@@ -10,13 +10,25 @@ import pytest
 
 import fusion
 from benchmarks import __main__ as command
-from benchmarks import measure, tanh
-from benchmarks.workloads import SUITES, cross_entropy
+from benchmarks import measure, models, tanh
+from benchmarks.suites import SUITES
+from benchmarks.workloads import Workload, cross_entropy
 from fusion.cli.main import main, parse_arguments
 from fusion.runtime import gpu, timing
+from fusion.runtime.absent_gpu import compile_for_h100
+from fusion.runtime.xla_traffic import compiled_cost
 from tests.hlo.samples import layers
 
 WORKLOADS = [workload for suite in SUITES.values() for workload in suite]
+PACKED = Workload(
+    "the pre-training step's attention",
+    models.packed_attention,
+    (
+        *(jax.ShapeDtypeStruct((2, 8, heads, 8), jnp.bfloat16) for heads in (4, 2, 2)),
+        jax.ShapeDtypeStruct((2, 8), jnp.int32),
+    ),
+    cudnn_twin=models.packed_attention_in_cudnn,
+)
 
 
 def small(workload):
@@ -89,7 +101,7 @@ def test_timed_calls_read_different_copies_of_the_inputs(monkeypatch, tmp_path):
     monkeypatch.setattr(gpu, "call_kernel", lambda kernel, arrays, device: [arrays[0]])
     (path := tmp_path / "model.hlo").write_text(layers(8))
     assert main(parse_arguments(["fusion", "bench", str(path)])) == 0
-    assert len({array.unsafe_buffer_pointer() for array in read[:4]}) == 4
+    assert len({array.unsafe_buffer_pointer() for array in read[:3]}) == 3
 
 
 def test_the_copies_together_are_far_larger_than_the_cache():
@@ -102,7 +114,11 @@ def test_a_gradient_that_lacks_its_softmax_is_wrong():
     assert measure.relative_error(-jnp.eye(2, 128256) / 2, jax.grad(cross_entropy)(logits, labels)) > 0.4
 
 
-@pytest.mark.parametrize("workload", SUITES["attention"], ids=lambda workload: workload.name)
+@pytest.mark.parametrize(
+    "workload",
+    [*SUITES["attention"][1:3], SUITES["attention-backward"][0], PACKED],
+    ids=lambda workload: workload.name,
+)
 def test_the_cudnn_twin_computes_the_same(workload, monkeypatch):
     library, asked = jax.nn.dot_product_attention, []
 
@@ -111,9 +127,19 @@ def test_the_cudnn_twin_computes_the_same(workload, monkeypatch):
         return library(*arguments, **options)
 
     monkeypatch.setattr(jax.nn, "dot_product_attention", on_a_cpu)
-    twin, arguments = workload.cudnn_twin, measure.random_arguments(workload.shrunk())
-    got = jax.jit(partial(on_a_cpu, **twin.keywords) if isinstance(twin, partial) else twin)(*arguments)
+    arguments = measure.random_arguments(workload.shrunk())
+    got = jax.jit(workload.cudnn_twin)(*arguments)
     assert asked == ["cudnn"] and measure.relative_error(got, jax.jit(workload.function)(*arguments)) < 1e-2
+
+
+@pytest.mark.offline_gpu
+def test_a_loop_counts_once_for_each_trip_and_moves_only_its_slices():
+    def cost(rows):
+        scanned = jax.jit(lambda xs: jax.lax.scan(lambda total, x: (total + x, total * x), xs[0], xs)[1])
+        return compiled_cost(compile_for_h100(scanned, jax.ShapeDtypeStruct((rows, 2**20), jnp.float32)))
+
+    rows_moved = (cost(40).traffic - cost(20).traffic) / 20 / 2**22
+    assert 4 <= rows_moved <= 10  # each trip reads and writes a row and the total, and XLA may do so twice
 
 
 def test_a_variant_that_cudnn_lacks_is_reported_as_not_run(capsys):

@@ -82,7 +82,7 @@ def test_the_tests_come_first_and_then_the_main_jobs():
     names = [each.name for each in all_steps(tiny=False)]
     tests = [name for name in names if name.startswith("tests: ")]
     assert names[: len(tests)] == tests and tests[0].endswith("test_on_gpu.py")
-    assert names[len(tests) :][:2] == ["rows: cross-entropy + grad 128256", "programs: transformer block"]
+    assert names[len(tests) :][:2] == ["rows: cross-entropy + grad 128256", "blocks: transformer block"]
     assert len(set(names)) == len(names)
 
 

@@ -32,7 +32,7 @@ def main() -> int:
     deadline = time.monotonic() + 60 * arguments.minutes
     if missing := [name for name in _MODULES if not importlib.util.find_spec(name)]:
         return _cannot_start(f"{sys.executable} lacks {', '.join(missing)}, and this command installs nothing")
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # leaves memory for torch
+    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.9")  # for the whole steps in f32
     if arguments.tiny:
         os.environ["JAX_PLATFORMS"] = "cpu"
     # These import JAX, which reads the environment.

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import tables
-from benchmarks.gpu_check.steps import COPY, WORKLOADS, Step
+from benchmarks.gpu_check.steps import COPY, Step
+from benchmarks.suites import SUITES
 
 
 class State(IntEnum):
@@ -65,7 +66,7 @@ class Results:
             yield f"\n{tables.copy_sentence(copy)}"
         for table, rows in found.items():
             yield f"\n## {table}\n"
-            if table in WORKLOADS:
+            if table in SUITES:
                 yield from tables.timed_table(((name, row) for name, row in rows.items() if "ours" in row), copy)
             else:
                 yield from tables.plain_table(rows)

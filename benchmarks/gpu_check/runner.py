@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks.gpu_check.results import Results, State
-from benchmarks.gpu_check.steps import Step
+from benchmarks.gpu_check.steps import TESTS, Step
 from benchmarks.gpu_check.worker import StepFailed, Worker
 
 
@@ -13,15 +13,15 @@ def run_steps(
     steps: Sequence[Step], chosen: Sequence[Step], results: Results, log: Path, seconds: float, step_seconds: float
 ) -> None:
     """Runs those of `chosen` that have not passed, and keeps the report of all `steps` up to date."""
-    deadline, worker, table = time.monotonic() + seconds, Worker(), None
+    deadline, worker, kind = time.monotonic() + seconds, Worker(), None
     pending = sorted((step for step in chosen if results.state(step) is not State.PASSED), key=results.state)
     results.write_report(steps)
     try:
         for number, step in enumerate(pending):
             if (left := deadline - (start := time.monotonic())) <= 0:
                 return
-            if table != (table := step.table):
-                worker.stop()  # JAX keeps the memory that it has used, which the next kind of step may need
+            if kind != (kind := (step.table == TESTS, step.rival)):
+                worker.stop()  # JAX reserves the GPU's memory, which pytest and torch need too
             with open(log, "a", encoding="utf-8") as file:
                 print(f"\n== {step.name}", file=file)
             figures = {}

@@ -4,6 +4,7 @@ A new workload or a new file of tests marked `gpu` becomes a step by itself. For
 `all_steps`.
 """
 
+import os
 import subprocess
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -15,14 +16,14 @@ import jax
 import jax.numpy as jnp
 
 from benchmarks import measure, tanh, train_step
-from benchmarks.programs import PROGRAMS
-from benchmarks.workloads import SUITES, Workload
+from benchmarks.suites import SUITES
+from benchmarks.workloads import Workload
 
 ROOT = Path(__file__).parents[2]
 TESTS, COPY = "tests", "copy"
-WORKLOADS = {"programs": PROGRAMS} | {name: SUITES[name] for name in ("rows", "attention")} | SUITES
 _FIRST_TESTS = "test_on_gpu.py"  # if no custom call runs, nothing else is worth reading
 _MAIN_WORKLOAD = "cross-entropy + grad 128256"
+_SHARE_MEMORY = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 
 
 class Step(NamedTuple):
@@ -43,19 +44,21 @@ class Step(NamedTuple):
 
 def all_steps(tiny: bool) -> list[Step]:
     """With `tiny`, the same steps on a few elements, with interpreted kernels."""
-    timed = {table: list(_timed(table, workloads, tiny)) for table, workloads in WORKLOADS.items()}
+    timed = {table: list(_timed(table, workloads, tiny)) for table, workloads in SUITES.items()}
     main = next(step for step in timed["rows"] if step.row == _MAIN_WORKLOAD)
     timed["rows"].remove(main)
     model = train_step.TINY if tiny else train_step.Model()
     return [
         *_tests(tiny),
         main,
-        *timed.pop("programs"),
+        *timed.pop("blocks"),
+        *timed.pop("steps"),
         Step(COPY, "bandwidth", partial(measure.time_copy, 2**12 if tiny else 2**30)),
         *timed.pop("rows"),
+        *timed.pop("attention-backward"),
         *timed.pop("attention"),
-        Step("training step", f"{model.layers} layers", partial(train_step.time, model, interpret=tiny)),
         *_rivals("cuDNN", "time_cudnn", lambda workload: workload.cudnn_twin, tiny),
+        Step("training step", "Llama", partial(train_step.time, model, interpret=tiny)),
         *(step for steps in timed.values() for step in steps),
         *_rivals("torch.compile", "time_torch", lambda workload: workload.torch_twin, tiny),
         *(
@@ -80,7 +83,9 @@ def _run_tests(path: str, tiny: bool) -> dict[str, Any]:
     """The tests spend their time compiling small kernels, so several processes share the GPU."""
     command = [sys.executable, "-m", "pytest", "--gpu", "-m", "gpu", "-q", "--tb=short", "--color=no", path]
     command += ["-n", "0" if tiny else "auto", "--maxprocesses", "8"]
-    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(
+        command, cwd=ROOT, env=os.environ | _SHARE_MEMORY, stdout=subprocess.PIPE, text=True
+    ) as process:
         outcome = ""
         for line in process.stdout or ():
             print(line, end="", flush=True)  # into the log now, in case time runs out
@@ -93,12 +98,14 @@ def _timed(table: str, workloads: Sequence[Workload], tiny: bool) -> Iterator[St
 
 
 def _rivals(rival: str, measurement: str, has_twin: Callable[[Workload], object], tiny: bool) -> Iterator[Step]:
-    for table, workloads in WORKLOADS.items():
+    for table, workloads in SUITES.items():
         for workload in filter(has_twin, workloads):
             yield Step(table, workload.name, partial(_measure, measurement, table, workload.name, tiny), rival)
 
 
 def _measure(measurement: str, table: str, name: str, tiny: bool, **options: bool) -> dict[str, Any]:
     """Takes the workload by name, because JAX's transformed functions cannot be pickled."""
-    workload = next(workload for workload in WORKLOADS[table] if workload.name == name)
+    if measurement == "time_torch":
+        os.environ.update(_SHARE_MEMORY)  # in time, since each rival starts in a new process
+    workload = next(workload for workload in SUITES[table] if workload.name == name)
     return getattr(measure, measurement)(workload.shrunk() if tiny else workload, **options)

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-_BATCHES, _CALLS_PER_BATCH, _WARM_UP_CALLS = 5, 20, 3
+_BATCHES, _MOST_CALLS_PER_BATCH, _SECONDS_PER_BATCH = 5, 20, 0.5
 _ROTATED_BYTES = 2**29  # ten times an H100's L2 cache, and twice an MI300X's last level
 _MOST_COPIES = 256
 
@@ -38,15 +38,16 @@ def time_calls(call: Callable[[], object], wait: Callable[[object], object] = ja
         wait(call())
         return (time.perf_counter() - start) / calls
 
-    batch(_WARM_UP_CALLS)  # compiles and autotunes
+    batch(1)  # compiles and autotunes
     if jax.default_backend() != "gpu":  # a rehearsal, in which each call is slow and no figure matters
         return Timing(busy_seconds(_profile(lambda: batch(1)), 1), batch(1))
-    host = statistics.median(batch(_CALLS_PER_BATCH) for _ in range(_BATCHES))
-    calls = _BATCHES * _CALLS_PER_BATCH
+    per_batch = min(math.ceil(_SECONDS_PER_BATCH / batch(2)), _MOST_CALLS_PER_BATCH)
+    host = statistics.median(batch(per_batch) for _ in range(_BATCHES))
+    calls = _BATCHES * per_batch
     return Timing(busy_seconds(_profile(lambda: batch(calls)), calls), host)
 
 
-def time_function(function: Callable[..., object], arguments: Sequence[jax.Array]) -> Timing:
+def time_function(function: Callable[..., object], arguments: Sequence[Any]) -> Timing:
     """Each call reads another copy of the arguments, so that they come from memory and not from the cache."""
     copies = rotation(arguments)
     return time_calls(lambda: function(*next(copies)))
@@ -54,9 +55,9 @@ def time_function(function: Callable[..., object], arguments: Sequence[jax.Array
 
 def rotation(arguments: Sequence[Any], copy: Callable[[Any], Any] = jax.numpy.copy) -> Iterator[Sequence[Any]]:
     """Copies of the arguments in an endless cycle, enough for each to leave the cache before its next turn."""
-    size = max(sum(argument.nbytes for argument in arguments), 1)
+    size = max(sum(array.nbytes for array in jax.tree.leaves(arguments)), 1)
     count = min(math.ceil(_ROTATED_BYTES / size), _MOST_COPIES)
-    return itertools.cycle([arguments, *([copy(argument) for argument in arguments] for _ in range(count - 1))])
+    return itertools.cycle([arguments, *(jax.tree.map(copy, arguments) for _ in range(count - 1))])
 
 
 def on_one_clock(timings: Sequence[Timing]) -> tuple[list[float], str]:

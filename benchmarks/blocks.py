@@ -33,7 +33,7 @@ _TOKENS = _MODEL.sequences * _MODEL.length
 _X = jax.ShapeDtypeStruct((_MODEL.sequences, _MODEL.length, _MODEL.width), jnp.bfloat16)
 _SPREADS = tuple(map(_spread, _LAYER.values()))
 
-PROGRAMS = [
+BLOCKS = [
     Workload("transformer block", transformer_block, (_X, *_LAYER.values()), spreads=(1.0, *_SPREADS)),
     Workload(
         "head + cross-entropy + grad",
