@@ -28,16 +28,21 @@ def main() -> int:
 
 def print_counts(suite: str, workloads: Sequence[Workload]) -> int:
     print(f"\n`{suite}`, counted from a compile for an absent H100 with jax {jax.__version__}. Nothing was timed.\n")
-    print(tables.header("Workload", "Schedule", "Kernels", "Traffic", "Scratch, MB", "With re-reads, estimated"))
+    is_one_region = suite in ("short", "rows")  # so that our kernels' bytes are the whole program's
+    last = "With re-reads, estimated" if is_one_region else "With cuDNN's attention: traffic, scratch"
+    print(tables.header("Workload", "Schedule", "Kernels", "Traffic", "Scratch, MB", last))
     gains = []
     for workload in workloads:
         (xla, ours, schedule, estimate), floor = measure.count(workload), workload.floor
         gains.append(xla.traffic / ours.traffic)
         traffic = f"{xla.traffic / floor:.2f}x → {ours.traffic / floor:.2f}x"
         scratch = f"{xla.scratch / 1e6:.0f} → {ours.scratch / 1e6:.0f}"
-        kernels = f"{xla.kernels} → {ours.kernels}"
-        rereads = f"{estimate / floor:.2f}x" if suite in ("short", "rows") else ""  # the rest is not all our kernels
-        print(tables.row(workload.name, schedule, kernels, traffic, scratch, rereads), flush=True)
+        last = f"{estimate / floor:.2f}x" * is_one_region
+        if cudnn := measure.count_cudnn(workload):
+            last = f"{cudnn.traffic / floor:.2f}x, {cudnn.scratch / 1e6:.0f}"
+        print(
+            tables.row(workload.name, schedule, f"{xla.kernels} → {ours.kernels}", traffic, scratch, last), flush=True
+        )
     print(f"\nXLA's traffic over ours, geometric mean: {geometric_mean(gains):.2f}x")
     return 0
 

@@ -2,7 +2,8 @@
 
 import importlib.util
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -69,15 +70,23 @@ def time_copy(size: int = 2**30) -> dict[str, Any]:
 
 def time_cudnn(workload: Workload) -> dict[str, Any]:
     """No figure if cuDNN is missing, or lacks this variant on this GPU."""
-    if not workload.cudnn_twin:
-        return {}
-    arguments = random_arguments(workload)
+    compiled = _with_cudnn(workload, lambda twin: jax.jit(twin).lower(*workload.arguments).compile())
+    return {"cudnn": time_function(compiled, random_arguments(workload))._asdict()} if compiled else {}
+
+
+def count_cudnn(workload: Workload) -> Cost | None:
+    """None if cuDNN's libraries are missing, or lack this variant."""
+    jit = partial(jax.jit, donate_argnums=workload.donated)
+    compiled = _with_cudnn(workload, lambda twin: compile_for_h100(jit(twin), *workload.arguments))
+    return compiled_cost(compiled) if compiled else None
+
+
+def _with_cudnn(workload: Workload, compile_twin: Callable[[Callable[..., Any]], Any]) -> Any:
     try:
-        compiled = jax.jit(workload.cudnn_twin).lower(*arguments).compile()
+        return workload.cudnn_twin and compile_twin(workload.cudnn_twin)
     except (RuntimeError, SystemError, ValueError) as error:
         print(f"cuDNN cannot run {workload.name}: {error}", file=sys.stderr)
-        return {}
-    return {"cudnn": time_function(compiled, arguments)._asdict()}
+        return None
 
 
 def time_torch(workload: Workload) -> dict[str, Any]:

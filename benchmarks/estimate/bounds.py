@@ -12,6 +12,7 @@ from benchmarks.estimate.sass import MachineCode, assemble
 from benchmarks.estimate.walk import CannotFollow, Path, Walker
 
 _FEW_WARPS, _MANY_WARPS = 4, 32  # are followed, if the first few take the same path and if they do not
+_AMPLE_IN_FLIGHT = 32 * 1024  # bytes for each processor: twice what full bandwidth needs
 _FIRST_PARAMETER = 0x210  # in the constant bank, on sm_90
 _BUFFER_BITS = 40  # parameter n points to the address (n + 1) << 40
 
@@ -48,7 +49,7 @@ class Estimate:
 
 
 def estimates(kernel: Kernel) -> list[Estimate]:
-    """One for each autotuning configuration, the best first. Of equal times, the one with less to issue is better."""
+    """One for each autotuning configuration, the best first."""
     bounds = {"memory": kernel.traffic / h100.BYTES_PER_SECOND}
     if kernel.flops:
         bounds["matrix"] = kernel.flops / (h100.MATRIX_FLOPS_PER_CLOCK * h100.SCHEDULERS * h100.PROCESSORS * h100.HERTZ)
@@ -58,8 +59,15 @@ def estimates(kernel: Kernel) -> list[Estimate]:
             found.append(_estimate(kernel, launch))
         except (CannotFollow, RecursionError) as error:
             found.append(Estimate(bounds, notes=(f"instructions not counted: {error}",)))
-    found.sort(key=lambda each: (not each.profile, bool(each.notes), each.seconds, each.bounds.get("issue")))
-    return found or [Estimate(bounds)]
+    return sorted(found, key=_rank) or [Estimate(bounds)]
+
+
+def _rank(estimate: Estimate) -> tuple[float, ...]:
+    """Of equal times, the better has enough loads in flight, and then less to issue."""
+    if not estimate.profile:
+        return (math.inf,)
+    lacking = max(_AMPLE_IN_FLIGHT - estimate.profile.bytes_in_flight, 0)
+    return bool(estimate.notes), estimate.seconds, lacking, estimate.bounds["issue"]
 
 
 def _estimate(kernel: Kernel, launch: Launch) -> Estimate:
