@@ -71,8 +71,8 @@ def instruction_count(path: Path) -> int:
 
 
 def xla_parser_seconds(path: Path, runs: int) -> float:
+    from fusion.compat.jaxlib_internals import xla_parse
     from fusion.inputs.reading import as_text, read_bytes
-    from fusion.runtime.jaxlib_internals import xla_parse
 
     text, times = as_text(read_bytes(str(path))), []
     for _ in range(runs):

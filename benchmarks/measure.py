@@ -12,9 +12,9 @@ import numpy as np
 
 import fusion
 from benchmarks.workloads import Workload
-from fusion.runtime.absent_gpu import compile_for_h100
-from fusion.runtime.timing import rotation, time_calls, time_function
-from fusion.runtime.xla_traffic import Cost, compiled_cost
+from fusion.bench.absent_gpu import compile_for_h100
+from fusion.bench.timing import rotation, time_calls, time_function
+from fusion.bench.xla_traffic import Cost, compiled_cost
 
 SIDES = ("jax.jit", "fusion.jit")
 MOST_ERROR = 1e-2  # against jax.jit; about two roundings to bf16

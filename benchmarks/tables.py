@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from statistics import geometric_mean
 from typing import Any
 
-from fusion.runtime.timing import Timing, on_one_clock
+from fusion.bench.timing import Timing, on_one_clock
 
 Figures = Mapping[str, Any]  # plain data, which JSON can hold
 

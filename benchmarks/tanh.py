@@ -9,7 +9,7 @@ import numpy as np
 
 import fusion
 from benchmarks import tables
-from fusion.runtime.timing import on_one_clock, time_function
+from fusion.bench.timing import on_one_clock, time_function
 
 TYPES = ("float32", "float16", "bfloat16")
 _ROW = 1024

@@ -18,9 +18,9 @@ import jax
 import jax.numpy as jnp
 
 import fusion
-from fusion.runtime.absent_gpu import compile_for_h100
-from fusion.runtime.timing import Timing, on_one_clock, time_calls
-from fusion.runtime.xla_traffic import Cost, compiled_cost
+from fusion.bench.absent_gpu import compile_for_h100
+from fusion.bench.timing import Timing, on_one_clock, time_calls
+from fusion.bench.xla_traffic import Cost, compiled_cost
 
 Weights = dict[str, Any]
 

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 import fusion
+from fusion.compat.arrays import from_storage, to_storage
 from fusion.emit.emitter import emit_kernel
 from fusion.hlo.builder import Builder
 from fusion.hlo.ir import Module, post_order
@@ -17,10 +18,9 @@ from fusion.plan.fuse import fuse
 from fusion.plan.plan import FusionPlan
 from fusion.plan.planner import Planner
 from fusion.plan.settings import Settings
-from fusion.runtime.arrays import from_storage, to_storage
 from fusion.runtime.interpret import interpret
-from fusion.runtime.xla import compile_reference
 from fusion.schedule.tiling import Kind
+from fusion.verify.xla import compile_reference
 
 KINDS = tuple(Kind)
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from fusion.compat.arrays import numpy_dtype
 from fusion.hlo import dtypes
-from fusion.runtime.arrays import numpy_dtype
-from fusion.runtime.xla import compile_reference
+from fusion.verify.xla import compile_reference
 
 # A fusion drops roundings that the original makes, so the two differ by the original's own error.
 _RELATIVE_ERROR = {"f64": 1e-12, "f32": 1e-5, "f16": 1e-2, "bf16": 5e-2}

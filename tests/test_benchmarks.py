@@ -13,10 +13,11 @@ from benchmarks import __main__ as command
 from benchmarks import measure, models, tanh
 from benchmarks.suites import SUITES
 from benchmarks.workloads import Workload, cross_entropy
+from fusion.bench import timing
+from fusion.bench.absent_gpu import compile_for_h100
+from fusion.bench.xla_traffic import compiled_cost
 from fusion.cli.main import main, parse_arguments
-from fusion.runtime import gpu, timing
-from fusion.runtime.absent_gpu import compile_for_h100
-from fusion.runtime.xla_traffic import compiled_cost
+from fusion.runtime import gpu
 from tests.hlo.samples import layers
 
 WORKLOADS = [workload for suite in SUITES.values() for workload in suite]

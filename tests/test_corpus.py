@@ -8,7 +8,7 @@ import fusion
 from fusion.match.matcher import Scope
 from fusion.plan.pipeline import plan_module
 from fusion.runtime.interpret import interpret
-from fusion.runtime.verify import verify_plan
+from fusion.verify.verify import verify_plan
 from tests.modules import assert_same_values
 from tests.report.test_accounting import assert_accounted_once
 

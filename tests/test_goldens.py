@@ -8,8 +8,8 @@ import fusion
 from fusion.cli.main import main, parse_arguments
 from fusion.plan.pipeline import plan_module
 from fusion.runtime.interpret import interpret
-from fusion.runtime.verify import verify_plan
 from fusion.schedule.tiling import Kind
+from fusion.verify.verify import verify_plan
 from tests.kernels import kernel_of
 from tests.modules import assert_same_values
 from tests.products.checks import EVERYTHING

@@ -18,7 +18,10 @@ LAYERS = [
     "kernel",
     "plan",
     "emit",
+    "compat",
     "runtime",
+    "verify",
+    "bench",
     "inputs",
     "report",
     "jax_api",
@@ -50,7 +53,7 @@ def test_a_package_imports_only_earlier_ones():
 def test_private_names_of_a_library_live_in_one_module():
     for file in PACKAGE.rglob("*.py"):
         for home, pattern in PRIVATE_NAMES.items():
-            assert file.name == home or not any(re.match(pattern, name) for name in imports(file)), file
+            assert file == PACKAGE / "compat" / home or not any(re.match(pattern, name) for name in imports(file)), file
 
 
 def test_everything_down_to_emitted_source_runs_without_jax_and_triton():

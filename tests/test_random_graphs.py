@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 import fusion
+from fusion.compat.arrays import numpy_dtype
 from fusion.hlo import reducers
 from fusion.hlo.dots import sides
 from fusion.hlo.ir import past_views
 from fusion.passes.simplify import simplify
 from fusion.plan.pipeline import plan_module
-from fusion.runtime.arrays import numpy_dtype
 from fusion.runtime.compile import compile_launch
 from fusion.schedule.tiling import Kind
 from tests.graphs import BINARY, UNARY, DotGraph, Graph, assert_values

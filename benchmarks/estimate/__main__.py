@@ -13,7 +13,7 @@ from benchmarks.estimate import report
 from benchmarks.estimate.bounds import estimates
 from benchmarks.estimate.kernels import dump_options, kernels_of
 from benchmarks.workloads import Workload
-from fusion.runtime.absent_gpu import compile_for_h100
+from fusion.bench.absent_gpu import compile_for_h100
 
 
 def estimated(workload: Workload, side: str) -> report.Estimated:

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from fusion.bench.xla_traffic import bytes_moved, launched
 from fusion.hlo.ir import Instruction
 from fusion.hlo.parser import parse
 from fusion.hlo.shape import Shape
-from fusion.runtime.xla_traffic import bytes_moved, launched
 from tests.ptxsim.calls import decode
 
 _DIMS = r"[\[{](\d+), (\d+), (\d+)[\]}]"

@@ -20,8 +20,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     device, module = chosen_device(arguments), load(arguments.file)
     # These import JAX and Triton, which `explain` does without.
+    from fusion.bench import bench
     from fusion.report.bench_table import bench_blocks, bench_entry
-    from fusion.runtime import bench, gpu
+    from fusion.runtime import gpu
 
     if not arguments.device:
         if problem := gpu.unknown_gpu():

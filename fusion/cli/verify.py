@@ -24,7 +24,7 @@ def run(arguments: argparse.Namespace) -> int:
     # These import JAX and Triton, which the other commands do without.
     from fusion.runtime import gpu
     from fusion.runtime.interpret import interpret
-    from fusion.runtime.verify import verify_plan
+    from fusion.verify.verify import verify_plan
 
     on_gpu = gpu.attached_architecture() == device.name
     failures = 0

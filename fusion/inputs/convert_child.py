@@ -24,7 +24,7 @@ class Complaint(NamedTuple):
 
 def main(form: Form) -> int:
     try:
-        from fusion.runtime import jaxlib_internals
+        from fusion.compat import jaxlib_internals
 
         _limit_memory()
         convert = jaxlib_internals.proto_to_text if form is Form.PROTO else _mlir_to_text
@@ -41,7 +41,7 @@ def main(form: Form) -> int:
 
 
 def _mlir_to_text(source: bytes) -> str:
-    from fusion.runtime.jaxlib_internals import stablehlo_to_text
+    from fusion.compat.jaxlib_internals import stablehlo_to_text
 
     try:
         return stablehlo_to_text(source)

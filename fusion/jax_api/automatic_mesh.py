@@ -11,13 +11,13 @@ from jax import lax
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
 from numpy.typing import NDArray
 
+from fusion.compat import jax_internals
+from fusion.compat.arrays import numpy_dtype
 from fusion.hlo.ir import Instruction
 from fusion.jax_api.shard import RunKernel, Shard, precedence
 from fusion.region.axes import Digit, Digits
 from fusion.region.factors import Factors
 from fusion.region.region import Region
-from fusion.runtime import jax_internals
-from fusion.runtime.arrays import numpy_dtype
 
 _DEVICES = "devices"
 

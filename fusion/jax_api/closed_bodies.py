@@ -2,11 +2,11 @@
 
 import jax.extend.core as jex
 
+from fusion.compat import jax_internals
 from fusion.hlo.reducing import reduces
 from fusion.jax_api.translate import Translation
 from fusion.match.remarks import Missed, Obstacle, RemarkCode
 from fusion.plan.plan import FusionPlan
-from fusion.runtime import jax_internals
 
 
 def record_closed_bodies(plan: FusionPlan, equation: jex.JaxprEqn) -> None:

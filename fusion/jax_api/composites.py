@@ -9,7 +9,7 @@ import jax.extend.core as jex
 import jax.numpy as jnp
 from jax import lax
 
-from fusion.runtime import jax_internals
+from fusion.compat import jax_internals
 
 _MOST_UNROLLED = 8  # coefficients; beyond that JAX loops
 

@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from fusion.compat.arrays import numpy_dtype
 from fusion.hlo import reducers
 from fusion.hlo.ir import Computation, Instruction
 from fusion.hlo.literals import uniform_value
 from fusion.hlo.reducers import combiner_of
 from fusion.jax_api.products import multiply
 from fusion.jax_api.translate import ELEMENTWISE, REDUCTIONS
-from fusion.runtime.arrays import numpy_dtype
 
 Fold = Callable[[Instruction, Sequence[jax.Array]], jax.Array]
 

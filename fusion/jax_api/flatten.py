@@ -8,8 +8,8 @@ from typing import Any
 
 import jax.extend.core as jex
 
+from fusion.compat import jax_internals
 from fusion.jax_api.composites import spelled_out
-from fusion.runtime import jax_internals
 
 Atom = jex.Var | jex.Literal
 

@@ -10,10 +10,11 @@ import jax.extend.core as jex
 from absl import logging
 from jax.interpreters import mlir
 
+from fusion.compat import jax_internals, jaxlib_internals
 from fusion.hlo.errors import FusionError
 from fusion.jax_api.options import Options
 from fusion.jax_api.substitute import Substitution
-from fusion.runtime import gpu, jax_internals, jaxlib_internals
+from fusion.runtime import gpu
 from fusion.target.devices import Device, is_nvidia
 
 _GPU_PLATFORMS = ("cuda", "rocm")

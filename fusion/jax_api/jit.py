@@ -7,12 +7,12 @@ from typing import Any
 
 import jax
 
+from fusion.compat import jax_internals
 from fusion.jax_api.fused_call import fused_call_p
 from fusion.jax_api.options import Options
 from fusion.jax_api.substitute import Substitution
 from fusion.match.matcher import Scope
 from fusion.report.report import Report, report_of
-from fusion.runtime import jax_internals
 from fusion.target.devices import Device, as_device
 
 jax_internals.hide_from_user_lines(str(Path(__file__).parent))

@@ -14,6 +14,8 @@ import numpy as np
 from jax import lax
 from jax.interpreters import mlir
 
+from fusion.compat import triton_internals
+from fusion.compat.arrays import Array, numpy_dtype
 from fusion.emit.emitter import emit_kernel
 from fusion.emit.kernel import Kernel
 from fusion.hlo.errors import FusionError
@@ -22,8 +24,7 @@ from fusion.jax_api.evaluate import evaluate
 from fusion.jax_api.in_place import overwritten_operands
 from fusion.jax_api.options import Backend
 from fusion.region.canonical import CanonicalRegion, canonical
-from fusion.runtime import gpu, triton_internals
-from fusion.runtime.arrays import Array, numpy_dtype
+from fusion.runtime import gpu
 from fusion.runtime.interpret import interpret
 from fusion.schedule.schedule import Schedule
 from fusion.schedule.tiling import Tiling

@@ -7,11 +7,11 @@ import jax
 import numpy as np
 from jax import lax
 
+from fusion.compat.arrays import numpy_dtype
 from fusion.hlo import dtypes
 from fusion.hlo.convolutions import Convolution, Window, window_text
 from fusion.hlo.dots import sides
 from fusion.hlo.ir import Instruction, integer_list
-from fusion.runtime.arrays import numpy_dtype
 from fusion.target.products import allowed_type
 
 

@@ -11,6 +11,7 @@ import jax
 import jax.extend.core as jex
 from jax.interpreters import mlir
 
+from fusion.compat import jax_internals, jaxlib_internals
 from fusion.jax_api.automatic_mesh import run_on_automatic_mesh
 from fusion.jax_api.explicit_mesh import reshaped, run_on_explicit_mesh, shard_of
 from fusion.jax_api.kernel_call import Reusable, kernel_of, run_region
@@ -18,7 +19,6 @@ from fusion.jax_api.options import Backend
 from fusion.plan.plan import Fusion
 from fusion.region.canonical import canonical
 from fusion.region.region import Region
-from fusion.runtime import jax_internals, jaxlib_internals
 
 _FOR_THE_WHOLE_ARRAY = (
     "This schedule is for the whole array. On an automatic mesh only XLA's compile knows the shards, "

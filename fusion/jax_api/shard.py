@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from fusion.compat.arrays import numpy_dtype
 from fusion.hlo import opcodes, reducers
 from fusion.hlo.builder import Builder
 from fusion.hlo.ir import Instruction, integer_list
@@ -20,7 +21,6 @@ from fusion.region.axes import ROW, Digit, Digits
 from fusion.region.copies import resized
 from fusion.region.factors import Factors
 from fusion.region.region import Region
-from fusion.runtime.arrays import numpy_dtype
 from fusion.schedule.tiling import ceil_div
 
 RunKernel = Callable[[Region, Sequence[jax.Array]], list[jax.Array]]

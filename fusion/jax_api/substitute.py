@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.extend.core as jex
 
+from fusion.compat import jax_internals
 from fusion.hlo.ir import post_order
 from fusion.jax_api.closed_bodies import record_closed_bodies
 from fusion.jax_api.flatten import Atom, flatten
@@ -22,7 +23,6 @@ from fusion.passes.removals import removed_by_simplify
 from fusion.passes.simplify import simplify_computation
 from fusion.plan.plan import Fusion
 from fusion.plan.planner import Planner
-from fusion.runtime import jax_internals
 
 # Their jaxprs run as ordinary device code. Those of a custom reducer or a Pallas kernel do not.
 _WITH_BODIES = ("cond", "jit", "remat2", "scan", "shard_map", "while")

@@ -8,6 +8,8 @@ import jax.extend.core as jex
 import numpy as np
 from jax import lax
 
+from fusion.compat import jax_internals
+from fusion.compat.arrays import numpy_dtype
 from fusion.hlo import dtypes, reducers
 from fusion.hlo.builder import Builder
 from fusion.hlo.ir import Computation, Instruction, integer_list
@@ -17,8 +19,6 @@ from fusion.jax_api.flatten import Atom
 from fusion.jax_api.products import convolution_attributes, dot_attributes
 from fusion.jax_api.reductions import ARG_REDUCTIONS, arg_reduction, describe_opaque
 from fusion.passes.picks import CLAMPS_INDICES, FILLS_WITH_NAN
-from fusion.runtime import jax_internals
-from fusion.runtime.arrays import numpy_dtype
 
 _HLO_TYPES = {dtypes.numpy_name(dtype): dtype for dtype in dtypes.ARRAY_TYPES}
 _SAME_NAME = """

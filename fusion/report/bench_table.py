@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from fusion.bench.bench import Measurement
 from fusion.report.entries import FusionEntry
 from fusion.report.terminal import Block, line, table
 from fusion.report.wording import shape_text, size_text
-from fusion.runtime.bench import Measurement
 
 
 def bench_entry(

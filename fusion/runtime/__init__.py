@@ -1,1 +1,1 @@
-"""Compiling, interpreting and verifying emitted kernels."""
+"""Running an emitted kernel: launching it on a GPU, interpreting it on the CPU, or only compiling it."""

@@ -6,9 +6,9 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
+from fusion.compat import triton_internals
 from fusion.emit.kernel import ENABLE_FP_FUSION, Kernel
 from fusion.kernel.ir import Config, Launch
-from fusion.runtime import triton_internals
 from fusion.runtime.loading import load_source
 from fusion.target.devices import Device, architecture, compute_capability, is_nvidia
 

@@ -9,11 +9,11 @@ import triton
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
+from fusion.compat import jax_triton_versions, jaxlib_internals
+from fusion.compat.arrays import Array, numpy_dtype
 from fusion.emit.kernel import ENABLE_FP_FUSION, Kernel
 from fusion.kernel.expressions import Buffer
 from fusion.kernel.ir import Config, Launch
-from fusion.runtime import jax_triton_versions, jaxlib_internals
-from fusion.runtime.arrays import Array, numpy_dtype
 from fusion.runtime.loading import load_source
 from fusion.target.devices import ARCHITECTURES, SUPPORTED, Device, compute_capability
 

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from fusion.compat import models, triton_internals
+from fusion.compat.arrays import Array, numpy_dtype
 from fusion.emit.kernel import Kernel
 from fusion.kernel.expressions import Buffer
 from fusion.kernel.ir import Launch
-from fusion.runtime import models, triton_internals
-from fusion.runtime.arrays import Array, numpy_dtype
 from fusion.runtime.loading import load_source
 
 _GUARD_BYTES = 4096  # around each buffer, so that an overrun cannot land in a neighbour

@@ -2,7 +2,8 @@ from dataclasses import replace
 
 import pytest
 
-from fusion.runtime import gpu, verify
+from fusion.runtime import gpu
+from fusion.verify import verify
 from tests.hlo.samples import ALL_REDUCE, FIXTURES, diamond
 
 

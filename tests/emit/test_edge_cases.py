@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import fusion
+from fusion.compat import triton_internals
 from fusion.kernel.ir import Config
 from fusion.plan.pipeline import plan_module
-from fusion.runtime import triton_internals
 from fusion.runtime.compile import compile_launch
 from fusion.runtime.loading import load_source
 from tests.kernels import KINDS, kernel_of, lowered, run_fused

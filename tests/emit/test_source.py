@@ -13,7 +13,7 @@ from fusion.kernel.names import Identifiers
 from fusion.plan.pipeline import plan_module
 from fusion.runtime.interpret import interpret
 from fusion.runtime.loading import load_source
-from fusion.runtime.verify import verify_plan
+from fusion.verify.verify import verify_plan
 from tests.kernels import KINDS, kernel_of, lowered
 from tests.snippets import module
 

@@ -3,9 +3,9 @@ import re
 import pytest
 
 import fusion
+from fusion.compat.jaxlib_internals import proto_to_text, text_to_proto
 from fusion.hlo.ir import Module
 from fusion.inputs.reading import as_text, read_bytes
-from fusion.runtime.jaxlib_internals import proto_to_text, text_to_proto
 from tests.hlo.samples import CORNERS, FIXTURES, module
 
 TEXTS = {"corners": CORNERS} | {path.name: path.read_text(encoding="utf-8") for path in sorted(FIXTURES.glob("*.hlo"))}

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import pytest
 
 import fusion
+from fusion.compat.jaxlib_internals import text_to_proto
 from fusion.inputs import reading
-from fusion.runtime.jaxlib_internals import text_to_proto
 from tests.hlo.samples import FIXTURES, module
 
 TEXT = (FIXTURES / "softmax.hlo").read_text(encoding="utf-8")

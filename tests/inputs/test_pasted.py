@@ -5,10 +5,10 @@ import re
 import pytest
 
 import fusion
+from fusion.compat.jaxlib_internals import stablehlo_to_text
 from fusion.inputs.convert_child import _complaint, _mlir_to_text
 from fusion.inputs.mlir_cleanup import cleaned
 from fusion.inputs.mlir_faults import Refusal, restated
-from fusion.runtime.jaxlib_internals import stablehlo_to_text
 from tests.hlo.samples import FIXTURES, diamond, module
 
 FUNCTION = """func.func @main(%x: tensor<4x8xf32>) -> tensor<4x8xf32> {

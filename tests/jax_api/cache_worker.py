@@ -10,7 +10,7 @@ from jax._src import compilation_cache
 from jax.sharding import AxisType
 
 import fusion
-from fusion.runtime.absent_gpu import absent_h100s, compile_for_h100
+from fusion.bench.absent_gpu import absent_h100s, compile_for_h100
 from tests.jax_api.sharded_cases import CASES, mesh_of
 
 

@@ -8,6 +8,9 @@ import numpy as np
 import pytest
 
 import fusion
+from fusion.bench.absent_gpu import compile_for_h100
+from fusion.compat import models, triton_internals
+from fusion.compat.arrays import numpy_dtype
 from fusion.emit.emitter import emit_kernel
 from fusion.jax_api.in_place import overwritten_operands
 from fusion.jax_api.liveness import Liveness
@@ -15,9 +18,6 @@ from fusion.jax_api.options import Options
 from fusion.jax_api.region_call import region_p
 from fusion.jax_api.substitute import Substitution
 from fusion.match.matcher import Scope
-from fusion.runtime import models, triton_internals
-from fusion.runtime.absent_gpu import compile_for_h100
-from fusion.runtime.arrays import numpy_dtype
 from fusion.runtime.interpret import interpret
 from fusion.runtime.loading import load_source
 from fusion.schedule.schedule import choose_schedule

@@ -12,11 +12,12 @@ from jax import lax
 from jax.sharding import AxisType
 
 import fusion
+from fusion.bench.absent_gpu import absent_h100s, compile_for_h100
+from fusion.compat import jaxlib_internals
 from fusion.emit.emitter import emit_kernel as emit
 from fusion.jax_api import evaluate, kernel_call, translate
 from fusion.plan.pipeline import plan_module
-from fusion.runtime import gpu, jaxlib_internals
-from fusion.runtime.absent_gpu import absent_h100s, compile_for_h100
+from fusion.runtime import gpu
 from hlo_fixtures.programs import PROGRAMS
 from tests.jax_api.sharded_cases import CASES, mesh_of
 from tests.jax_api.support import (

@@ -12,9 +12,10 @@ import jax.numpy as jnp
 import pytest
 
 import fusion
+from fusion.bench.absent_gpu import compile_for_h100
+from fusion.compat import jaxlib_internals
 from fusion.jax_api import options
-from fusion.runtime import gpu, jaxlib_internals
-from fusion.runtime.absent_gpu import compile_for_h100
+from fusion.runtime import gpu
 from tests.jax_api.support import ROOT, assert_same, cross_entropy, normal, operations, triton_calls
 
 X = normal(6, 24)

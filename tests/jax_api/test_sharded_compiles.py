@@ -7,7 +7,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import fusion
-from fusion.runtime.absent_gpu import absent_h100s
+from fusion.bench.absent_gpu import absent_h100s
 from tests.jax_api.sharded_cases import AUTOMATIC_CASES, BOTH, CASES, ON_BOTH_KINDS, mesh_of
 from tests.jax_api.support import collectives, cross_entropy, triton_calls
 

@@ -5,8 +5,8 @@ import pytest
 
 from fusion.hlo.ir import Module
 from fusion.passes.restate import restate
-from fusion.runtime.xla import compile_reference
 from fusion.target.support import Decision
+from fusion.verify.xla import compile_reference
 from tests.snippets import module
 
 GENERATED = """

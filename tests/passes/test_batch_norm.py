@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import fusion
-from fusion.runtime.jaxlib_internals import compile_hlo_for_cpu
-from fusion.runtime.xla import compile_reference
+from fusion.compat.jaxlib_internals import compile_hlo_for_cpu
+from fusion.verify.xla import compile_reference
 from tests.hlo.samples import module
 
 X, F = "f32[3,5,16]", "f32[5]"

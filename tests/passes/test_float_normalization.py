@@ -7,7 +7,7 @@ import pytest
 import fusion
 from fusion import float_normalization
 from fusion.hlo.dtypes import NARROW_FLOATS
-from fusion.runtime.xla import compile_reference
+from fusion.verify.xla import compile_reference
 from tests.snippets import module, named
 
 

@@ -4,7 +4,7 @@ import pytest
 import fusion
 from fusion.hlo.verifier import verify_module
 from fusion.passes.inline import inline
-from fusion.runtime.xla import compile_reference
+from fusion.verify.xla import compile_reference
 from tests.hlo.samples import REDUCERS, module
 
 CALLEES = """

@@ -10,10 +10,10 @@ from fusion.match.matcher import Scope
 from fusion.passes.inline import inline
 from fusion.plan.pipeline import plan_module
 from fusion.runtime.compile import compile_launch
-from fusion.runtime.references import as_computed, in_float64
-from fusion.runtime.tolerance import compare
-from fusion.runtime.verify import sum_epsilon
-from fusion.runtime.xla import compile_reference
+from fusion.verify.references import as_computed, in_float64
+from fusion.verify.tolerance import compare
+from fusion.verify.verify import sum_epsilon
+from fusion.verify.xla import compile_reference
 
 EVERYTHING = Scope(attention=True, convolutions=True)
 

@@ -11,8 +11,8 @@ from jax import nn
 
 import fusion
 from fusion.runtime.interpret import interpret
-from fusion.runtime.verify import verify_plan
 from fusion.schedule.tiling import Kind
+from fusion.verify.verify import verify_plan
 from tests.jax_api.support import interpreted, normal
 from tests.kernels import run_fused
 from tests.products.attentions import PROGRAMS, Program, attend, bf16, causal, f16, f32, heads, masked, positions

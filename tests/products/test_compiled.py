@@ -12,11 +12,11 @@ from jax.sharding import PartitionSpec as P
 
 import fusion
 from benchmarks.workloads import SUITES
-from fusion.runtime.absent_gpu import absent_h100s, compile_for_h100
+from fusion.bench.absent_gpu import absent_h100s, compile_for_h100
+from fusion.bench.xla_traffic import compiled_cost
 from fusion.runtime.interpret import interpret
-from fusion.runtime.verify import verify_plan
-from fusion.runtime.xla_traffic import compiled_cost
 from fusion.target.devices import SUPPORTED, architecture
+from fusion.verify.verify import verify_plan
 from tests.jax_api.sharded_cases import BOTH, mesh_of
 from tests.jax_api.support import collectives, triton_calls
 from tests.kernels import kernel_of

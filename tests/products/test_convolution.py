@@ -13,8 +13,8 @@ from jax import lax
 import fusion
 from fusion.plan.pipeline import plan_module
 from fusion.runtime.interpret import interpret
-from fusion.runtime.verify import verify_kernel, verify_plan
 from fusion.schedule.tiling import Kind
+from fusion.verify.verify import verify_kernel, verify_plan
 from tests.jax_api.support import interpreted, normal
 from tests.kernels import kernel_of, run_fused
 from tests.modules import assert_same_values

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import fusion
-from fusion.runtime.xla import compile_reference
+from fusion.verify.xla import compile_reference
 from tests.hlo.samples import REDUCERS, diamond, module
 
 X, ZERO = "x = f32[4,64] parameter(0)", "zero = f32[] constant(0)"
@@ -68,7 +68,7 @@ def test_what_xla_cpu_makes_of_a_softmax_is_fused_or_called_split(columns):
 @pytest.mark.offline_gpu
 @pytest.mark.parametrize(("columns", "code"), [(1024, "already-fused"), (50257, "already-split")])
 def test_what_xla_gpu_makes_of_a_softmax(columns, code):
-    from fusion.runtime.absent_gpu import compile_for_h100
+    from fusion.bench.absent_gpu import compile_for_h100
 
     compiled = compile_for_h100(jax.jit(jax.nn.softmax), jax.ShapeDtypeStruct((512, columns), jnp.bfloat16))
     assert {entry.code for entry in fusion.explain(fusion.parse(compiled.as_text())).missed} == {code}

@@ -65,8 +65,8 @@ def test_it_compiles_for_other_gpus(portable, device, capfd):
 
 @pytest.mark.offline_gpu
 def test_traffic_is_near_the_floor_after_xla(name):
-    from fusion.runtime.absent_gpu import compile_for_h100
-    from fusion.runtime.xla_traffic import compiled_cost
+    from fusion.bench.absent_gpu import compile_for_h100
+    from fusion.bench.xla_traffic import compiled_cost
 
     workload = WORKLOADS[name]
     compiled = compile_for_h100(fusion.jit(workload.function, device="h100"), *workload.arguments)

@@ -13,13 +13,13 @@ from fusion.jax_api import evaluate
 from fusion.passes.inline import inline
 from fusion.plan import settings
 from fusion.runtime import gpu
-from fusion.runtime.references import as_computed, in_float64
-from fusion.runtime.tolerance import compare
-from fusion.runtime.verify import sum_epsilon
-from fusion.runtime.xla import compile_reference
 from fusion.schedule import product_tiles, row_tiles
 from fusion.schedule.schedule import choose_schedule
 from fusion.schedule.tiling import Kind
+from fusion.verify.references import as_computed, in_float64
+from fusion.verify.tolerance import compare
+from fusion.verify.verify import sum_epsilon
+from fusion.verify.xla import compile_reference
 from tests.kernels import run_fused
 from tests.ptxsim import simulate
 

@@ -9,17 +9,17 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from fusion.compat.arrays import numpy_dtype
 from fusion.hlo import dtypes
 from fusion.hlo.errors import FusionError
 from fusion.hlo.ir import Module
-from fusion.runtime.arrays import numpy_dtype
 from fusion.runtime.interpret import interpret
-from fusion.runtime.references import in_float64
-from fusion.runtime.xla import compile_reference
 from fusion.schedule.tiling import Tile
 from fusion.target.devices import SUPPORTED, get_device
 from fusion.target.support import is_triton_supported_instruction
 from fusion.target.table import STORABLE
+from fusion.verify.references import in_float64
+from fusion.verify.xla import compile_reference
 from tests.entries import DIMS, SIDE, TYPES, Entries, kernel_of
 
 MAIN_DEVICES = ("sm_80", "sm_90", "gfx942")

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from fusion.compat.arrays import Array, from_storage, numpy_dtype, to_storage
 from fusion.emit.emitter import emit_kernel
 from fusion.emit.kernel import Kernel
 from fusion.hlo import dtypes, opcodes
@@ -12,17 +13,16 @@ from fusion.hlo.ir import Computation, Module
 from fusion.plan.plan import Fusion, FusionPlan
 from fusion.region.axes import Space
 from fusion.region.region import Region
-from fusion.runtime.arrays import Array, from_storage, numpy_dtype, to_storage
 from fusion.runtime.interpret import KernelFault
-from fusion.runtime.references import as_computed, in_float64
-from fusion.runtime.samples import Sample, draw
-from fusion.runtime.shrink import affordable
-from fusion.runtime.tolerance import COMPUTE_ULPS, compare, summation_ulps
-from fusion.runtime.xla import compile_reference
 from fusion.schedule.schedule import Schedule
 from fusion.schedule.tiling import ceil_div
 from fusion.target.devices import Device
 from fusion.target.products import compute_type, sum_length
+from fusion.verify.references import as_computed, in_float64
+from fusion.verify.samples import Sample, draw
+from fusion.verify.shrink import affordable
+from fusion.verify.tolerance import COMPUTE_ULPS, compare, summation_ulps
+from fusion.verify.xla import compile_reference
 
 Runner = Callable[[Kernel, Sequence[Array], int], list[Array]]  # kernel, operands, configuration
 

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+from fusion.compat import jaxlib_internals, newer_opcodes
+from fusion.compat.arrays import Array
 from fusion.hlo import dtypes, opcodes
 from fusion.hlo.builder import Builder
 from fusion.hlo.ir import Computation, Instruction, Module
-from fusion.runtime import jaxlib_internals, newer_opcodes
-from fusion.runtime.arrays import Array
 
 
 def compile_reference(module: Module) -> Callable[[Sequence[Array]], list[Array]]:

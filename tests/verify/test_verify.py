@@ -11,7 +11,7 @@ import fusion
 from fusion.match.matcher import Scope
 from fusion.plan.pipeline import plan_module
 from fusion.runtime.interpret import interpret
-from fusion.runtime.verify import verify_plan
+from fusion.verify.verify import verify_plan
 from tests.kernels import lowered
 
 FIXTURES = Path(__file__).parents[2] / "hlo_fixtures"

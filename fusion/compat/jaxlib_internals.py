@@ -11,7 +11,7 @@ from jaxlib import _hlo, _jax, xla_client
 from fusion.hlo.errors import FusionError
 
 if TYPE_CHECKING:  # ml_dtypes can take a second to import
-    from fusion.runtime.arrays import Array
+    from fusion.compat.arrays import Array
 
 
 def version() -> tuple[int, ...]:

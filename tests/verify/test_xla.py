@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from fusion.runtime.newer_opcodes import FORMULAS
-from fusion.runtime.xla import compile_reference
+from fusion.compat.newer_opcodes import FORMULAS
+from fusion.verify.xla import compile_reference
 from tests.snippets import module
 
 

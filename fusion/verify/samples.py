@@ -4,9 +4,9 @@ from enum import StrEnum
 
 import numpy as np
 
+from fusion.compat.arrays import Array, numpy_dtype
 from fusion.hlo import dtypes
 from fusion.hlo.shape import Shape
-from fusion.runtime.arrays import Array, numpy_dtype
 
 
 class Sample(StrEnum):

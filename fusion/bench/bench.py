@@ -8,20 +8,21 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from fusion.bench.absent_gpu import compile_for_h100
+from fusion.bench.timing import on_one_clock, time_function
+from fusion.bench.xla_traffic import compiled_cost
+from fusion.compat import jaxlib_internals
+from fusion.compat.arrays import numpy_dtype
 from fusion.emit.emitter import emit_kernel
 from fusion.hlo.errors import FusionError
 from fusion.hlo.ir import Computation, Module
 from fusion.hlo.shape import Shape
 from fusion.kernel.expressions import Buffer
 from fusion.plan.plan import Fusion, FusionPlan
-from fusion.runtime import gpu, jaxlib_internals
-from fusion.runtime.absent_gpu import compile_for_h100
-from fusion.runtime.arrays import numpy_dtype
-from fusion.runtime.samples import Sample, draw
-from fusion.runtime.timing import on_one_clock, time_function
-from fusion.runtime.xla import portable_text
-from fusion.runtime.xla_traffic import compiled_cost
+from fusion.runtime import gpu
 from fusion.target.devices import Device
+from fusion.verify.samples import Sample, draw
+from fusion.verify.xla import portable_text
 
 _PLUGINS = ("jax_cuda13_plugin", "jax_cuda12_plugin")
 _ABSENT = "sm_90"

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from fusion.runtime import jaxlib_internals
+from fusion.compat import jaxlib_internals
 
 _CACHE_VARIABLE = "TRITON_CACHE_DIR"
 

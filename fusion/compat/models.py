@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from fusion.runtime.arrays import Array
+from fusion.compat.arrays import Array
 
 ArrayFunction = Callable[..., Array]
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from fusion.runtime.tolerance import compare
+from fusion.verify.tolerance import compare
 
 EPSILON = float(np.finfo(np.float32).eps)
 

@@ -14,7 +14,7 @@ from jax._src.state import discharge
 from jax._src.state.types import AbstractRef
 from numpy.typing import NDArray
 
-from fusion.runtime import jaxlib_internals
+from fusion.compat import jaxlib_internals
 
 # For names that only some releases have.
 _private: Any = core

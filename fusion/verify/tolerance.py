@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import ml_dtypes
 import numpy as np
 
-from fusion.runtime.arrays import Array
+from fusion.compat.arrays import Array
 
 ERROR_FACTOR = 2
 RESULT_ULPS = 2

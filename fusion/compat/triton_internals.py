@@ -15,10 +15,10 @@ from triton.compiler import ASTSource
 from triton.language.extra import libdevice
 from triton.runtime import interpreter
 
+from fusion.compat.arrays import Array, numpy_dtype
+from fusion.compat.models import ArrayFunction, truncated_to_tf32
 from fusion.emit.types import triton_type_name
 from fusion.hlo.errors import FusionError
-from fusion.runtime.arrays import Array, numpy_dtype
-from fusion.runtime.models import ArrayFunction, truncated_to_tf32
 from fusion.target.devices import installed_triton
 from fusion.target.table import STORABLE
 
