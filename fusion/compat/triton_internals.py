@@ -152,6 +152,7 @@ def _mended(
         (interpreter, "_patch_lang_core", patch_core_for_all_types),
         (triton.JITFunction, "__call__", _call_nested),
         (interpreter.ReduceOps, "generic_reduce", _tree_reduce),
+        (interpreter.ReduceOps, "sum", _sum),
         (_Builder, "cast_impl", _cast),
         (_Builder, "create_fp_to_fp", _cast),
         (_Builder, "get_bf16", lambda _, value: _handle(np.array([value]), tl.bfloat16)),
@@ -222,6 +223,11 @@ def _tree_reduce(self: Any, inputs: Sequence[Any]) -> list[Any]:
         if rest := _EXTREMA.get(self.combine_fn.fn.__name__):  # one round shows a fault; more only take time
             data = _handle(rest(_values(combined), self.axis, keepdims=True), tile.dtype).data
     return [self.to_tensor(data if self.keep_dims else data.squeeze(self.axis), tile.dtype)]
+
+
+def _sum(self: Any, tile: Any) -> Any:
+    """The interpreter's own starts from 0, so it loses the sign of a sum of nothing but -0."""
+    return self.to_tensor(np.sum(tile.handle.data, self.axis, keepdims=self.keep_dims, initial=-0.0), tile.dtype)
 
 
 def _on_tensors(function: ArrayFunction) -> Callable[..., Any]:
