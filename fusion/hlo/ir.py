@@ -173,6 +173,13 @@ def past_views(value: Instruction) -> Instruction:
     return value
 
 
+def past_converts(value: Instruction) -> Instruction:
+    """The instruction whose elements `value` only rearranges, repeats or converts."""
+    while value.opcode in opcodes.VIEWS or value.opcode == "convert":
+        value = value.operands[0]
+    return value
+
+
 def reachable_computations(entry: Computation) -> list[Computation]:
     return list(post_order([entry], lambda computation: computation.callees))
 

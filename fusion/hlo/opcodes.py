@@ -20,6 +20,7 @@ ELEMENTWISE = UNARY | BINARY | TERNARY | {"bitcast-convert"}
 # Each element of the result is an element of the one operand.
 VIEWS = _names("bitcast broadcast reshape transpose")
 GENERATORS = _names("constant iota")
+EXPONENTIALS = frozenset({"exponential", "exp2"})
 PRODUCTS = _names("convolution dot")
 BATCH_NORMS = _names("batch-norm-grad batch-norm-inference batch-norm-training")
 

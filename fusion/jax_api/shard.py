@@ -94,6 +94,8 @@ class Shard:
             across = self._reduced[reduce.name]
             if across and (self._padded(across) or not is_final(reduce) or any(f.axis != ROW for f in across)):
                 return False
+            if local.contractions:
+                return True
             # A shard may be left with one row of those that it sums, and so with nothing to fold.
             return not local.is_partial(reduce) or local.reduced_digits(reduce).has_partials(
                 local.space, local.summed_rows

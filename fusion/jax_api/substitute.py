@@ -9,6 +9,7 @@ import jax
 import jax.extend.core as jex
 
 from fusion.compat import jax_internals
+from fusion.compat.arrays import numpy_dtype
 from fusion.hlo.ir import post_order
 from fusion.jax_api.closed_bodies import record_closed_bodies
 from fusion.jax_api.flatten import Atom, flatten
@@ -83,7 +84,7 @@ class Substitution:
         producers = {variable: equation for equation in equations for variable in equation.outvars}
 
         def route_of(candidate: Candidate) -> tuple[Route | None, Any]:
-            values: list[Any] = [atoms[name][0] for name in (*candidate.results, *candidate.operands)]
+            values: list[Any] = [atom for name in (*candidate.results, *candidate.operands) for atom in atoms[name][:1]]
             mesh = _mesh_of(producers[values[0]], values)
             return route_for(mesh, self._devices, self._backend.interpreted), mesh
 
@@ -101,6 +102,10 @@ class Substitution:
         producers: dict[jex.Var, jex.JaxprEqn],
     ) -> jex.JaxprEqn:
         assert route, "the planner heard our objection"
+        for name, result in zip(fusion.match.results, fusion.region.body.results, strict=True):
+            if like := fusion.match.new_values.get(name):
+                aval: Any = atoms[like][0].aval
+                atoms[name].append(jex.Var(aval.update(dtype=numpy_dtype(result.shape.dtype))))
         results = ((index, variable) for index, name in enumerate(fusion.match.results) for variable in atoms[name])
         indices, outputs = zip(*results, strict=True)
         operands = [atoms[name][0] for name in fusion.match.operands]

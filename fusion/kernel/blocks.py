@@ -4,7 +4,9 @@ import copy
 from collections.abc import Iterable
 from typing import Self
 
+from fusion.hlo import dtypes
 from fusion.hlo.ir import Instruction, past_views, post_order
+from fusion.hlo.reducers import combiner_of
 from fusion.kernel.expressions import (
     COLUMNS,
     LANES,
@@ -23,7 +25,7 @@ from fusion.kernel.expressions import (
     reshape,
     select,
 )
-from fusion.kernel.frame import Context, Frame, Side, side_of
+from fusion.kernel.frame import Context, Frame, Side, identity, side_of
 from fusion.kernel.grid import Place
 from fusion.kernel.windows import Windows
 from fusion.region.axes import COLUMN, ROW
@@ -82,22 +84,32 @@ class Rows(Frame):
     def operand(self, contraction: Contraction, value: Instruction, sides: dict[str, Side]) -> Expression:
         """A whole tile of an operand that is not made from the block's own values, with zeros for the sum's padding."""
         frame = Frame(self.context, sides, self, pads_with_zeros=True)
-        tile, origin = frame.compute(value), past_views(value)
-        origin = past_views(origin.operands[0]) if origin.opcode == "convert" else origin
-        if origin.opcode != "parameter" or contraction.summed not in self.schedule.loops.spans[value]:
+        tile = frame.compute(value)
+        if _merely_loaded(value) is None or contraction.summed not in self.schedule.loops.spans[value]:
             tile = select(sides[contraction.summed].loaded, tile, 0.0)
         return self.writer.define(value.name, rounded(broadcast(tile, frame.shape), contraction.compute_type))
+
+    def _expression(self, value: Instruction) -> Expression:
+        if value.opcode != "reduce" or self.region.is_partial(value):
+            return super()._expression(value)
+        (axis,) = {digit.axis for digit in self.region.removed_digits(value)}  # a head, which the tile holds whole
+        frame = self.along(axis)
+        terms = select(frame.sides[axis].loaded, frame.compute(value.operands[0]), identity(value))
+        return reduce_tile(combiner_of(value), broadcast(terms, frame.shape), 1)
 
 
 class Block(Frame):
     """The frame of one step of a loop: the program's rows, by `size` columns from `start`."""
 
-    def __init__(self, rows: Rows, start: Operand, is_ragged: bool, size: Size = COLUMNS) -> None:
+    def __init__(
+        self, rows: Rows, start: Operand, is_ragged: bool, size: Size = COLUMNS, is_rare: bool = False
+    ) -> None:
         """`is_ragged` says whether the block may reach past the last column."""
         self.rows, self.start, self._limit = rows, lifted(start), rows.schedule.length if is_ragged else None
+        self.is_rare = is_rare  # whether it lies on a path that has to be exact, not fast
         self.columns = side_of(rows.writer, "columns", self.start, size, 1, self._limit)
         super().__init__(rows.context, {**rows.sides, COLUMN: self.columns}, rows)
-        self._right_operands: dict[tuple[Instruction, str], Expression] = {}  # of inner contractions
+        self._right_operands: dict[tuple[Instruction | None, str], Expression] = {}  # of inner contractions
 
     def nested(self) -> Self:
         """The same block, in which some values can be replaced."""
@@ -132,7 +144,7 @@ class Block(Frame):
         if windows := self.rows.windows:
             shape = (self.columns.size, windows.features.size)
             rhs = self.writer.define("filters", rounded(broadcast(windows.weights(columns), shape), computed))
-        elif (loaded := self._right_operands.get((contraction.rhs, computed))) is not None:
+        elif (loaded := self._right_operands.get((_merely_loaded(contraction.rhs), computed))) is not None:
             rhs = Transpose(loaded.dtype, loaded.shape[::-1], (loaded,))
         else:
             sides = {COLUMN: columns, contraction.free: self.rows.head(contraction.free, 1)}
@@ -157,8 +169,8 @@ class Block(Frame):
         rows, axis, computed = self.rows, contraction.summed, contraction.compute_type
         if contraction in rows.held:
             rhs = rows.operand(contraction, contraction.rhs, {axis: rows.head(axis, 0), COLUMN: self.columns})
-            if past_views(contraction.rhs).opcode == "parameter":  # its padding columns are zeros too
-                self._right_operands[contraction.rhs, computed] = rhs
+            if (loaded := _merely_loaded(contraction.rhs)) is not None:  # its padding columns are zeros too
+                self._right_operands[loaded, computed] = rhs
             return dot(rows.held[contraction], rhs, computed)
         depth = self.region.axes[axis]
         step = summed_at_once(contraction, depth, self.schedule.device)
@@ -168,6 +180,14 @@ class Block(Frame):
             sides = {axis: rows.head(axis, 0, start, step), COLUMN: self.columns}
             self.writer.assign(total, dot(lhs, rows.operand(contraction, contraction.rhs, sides), computed, total))
         return total
+
+
+def _merely_loaded(value: Instruction) -> Instruction | None:
+    """The parameter that a value only rearranges or widens."""
+    value = past_views(value)
+    if value.opcode == "convert" and dtypes.widens_exactly(value.operands[0].shape.dtype, value.shape.dtype):
+        value = past_views(value.operands[0])
+    return value if value.opcode == "parameter" else None
 
 
 def rounded(tile: Expression, compute_type: str) -> Expression:

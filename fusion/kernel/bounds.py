@@ -45,7 +45,8 @@ class Bounds:
     def __init__(self, rows: Rows) -> None:
         self._rows, self._writer, self._masks = rows, rows.writer, rows.schedule.masks
         self._spans = rows.schedule.loops.spans
-        conditions = [mask.condition for mask in self._masks]
+        self._guards = self._masks[0].guards
+        conditions = [*(mask.condition for mask in self._masks), *(guard.value for guard in self._guards)]
         self._cone = list(post_order(conditions, lambda value: value.operands if self._is_mixed(value) else ()))
         of_rows = (value for value in self._cone if COLUMN not in self._spans[value])
         self._of_rows = {value: self._extremes(value, rows, axis=0) for value in of_rows}
@@ -63,6 +64,8 @@ class Bounds:
             return known[condition].low if outcome else ~known[condition].high
 
         hidden = reduce(operator.or_, (is_always(mask.condition, mask.hides_when) for mask in self._masks))
+        for value, low, high in self._guards:
+            hidden &= known[value].low > low if low > -math.inf else known[value].high < high
         whole = all_of(is_always(mask.condition, not mask.hides_when) for mask in self._masks)
         return self._writer.define("hidden", hidden), self._writer.define("unmasked", whole)
 

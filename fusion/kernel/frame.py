@@ -3,7 +3,7 @@
 import math
 from collections import ChainMap
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fusion.hlo import dtypes, opcodes, reducers
@@ -23,7 +23,7 @@ from fusion.kernel.expressions import (
     load,
 )
 from fusion.kernel.writer import Writer
-from fusion.region.axes import Digits, storage_digits
+from fusion.region.axes import STEP, Digits, storage_digits
 from fusion.schedule.schedule import Schedule
 
 LOG2_E = constant(math.log2(math.e), "f32", "LOG2_E")
@@ -47,6 +47,7 @@ class Context:
     buffers: Mapping[Instruction, Buffer]  # of parameters and results; for a partial reduction, of its partial results
     coarse: frozenset[Instruction]  # the values that may take the fast exponential
     first_row: Expression  # has the digits that all the program's rows share
+    step: Expression = field(default_factory=lambda: lifted(0))  # the index along the step axis
 
 
 class Frame:
@@ -91,8 +92,11 @@ class Frame:
         """The number that these digits make in each lane, such as an offset in memory."""
         index, weight = lifted(0), math.prod(digit.size for digit in digits)
         for digit in digits:
-            is_shared = self.schedule.loops.rows.is_shared(digit)
-            position = self.context.first_row if is_shared else self.sides[digit.axis].indices
+            if digit.axis == STEP:
+                position = self.context.step
+            else:
+                is_shared = self.schedule.loops.rows.is_shared(digit)
+                position = self.context.first_row if is_shared else self.sides[digit.axis].indices
             position = convert(position, WIDE_INDEX) if self.schedule.tiling.wide_offsets else position
             position //= digit.stride
             if digit.stride * digit.size < self.region.axes.get(digit.axis, 0):
@@ -139,7 +143,7 @@ class Frame:
             return convert(self.linear_index(self.region.indices_read(value)), dtype)
         operands = [self.values[operand] for operand in value.operands]
         x = operands[0]
-        if opcode in opcodes.VIEWS or opcode == "copy":
+        if opcode in opcodes.VIEWS or opcode in ("copy", "reduce"):  # a later launch adds up what this `reduce` stores
             return x
         if opcode == "convert":
             return convert(x, dtype)

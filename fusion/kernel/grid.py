@@ -39,8 +39,9 @@ class Place:
         tiles = _blocks(schedule.tiled_rows, ROWS * tiling.row_steps)
         across = (windows.bundles, _blocks(windows.columns, WIDTH)) if windows else (1, 1)
         group, tile, part, bundle, block = coordinates(number, [schedule.loops.rows.groups, tiles, parts, *across])
-        # Under a causal mask the last queries see the most keys, so they start first.
-        self.tile = writer.define("tile", tiles - 1 - tile if schedule.masks else tile)
+        # Under a causal mask the last queries and the first keys have the most work, so they start first.
+        loops_over_queries = any(schedule.loops.has_columns(g.value) for mask in schedule.masks for g in mask.guards)
+        self.tile = writer.define("tile", tiles - 1 - tile if schedule.masks and not loops_over_queries else tile)
         self.part, self.bundle = writer.define("part", part), writer.define("bundle", bundle)
         self.first_feature = block * WIDTH
         self.first_row = writer.define("first_row", _placed(group, schedule.loops.rows.shared))

@@ -16,6 +16,7 @@ from fusion.kernel.names import Identifiers
 from fusion.kernel.partials import column_sum_terms, store_column_sum, store_segment_sum
 from fusion.kernel.splitting import save
 from fusion.kernel.sweeps import Sweeper
+from fusion.kernel.tile_sums import write_tiles
 from fusion.kernel.writer import Writer
 from fusion.region.axes import COLUMN, ROW
 from fusion.schedule.precision import coarse_values
@@ -65,7 +66,8 @@ class _Lowering:
 
     def launches(self) -> list[Launch]:
         write = {Kind.RESIDENT: self._resident, Kind.STREAMED: self._streamed, Kind.SPLIT: self._split}
-        return write[self._schedule.kind]() + [launch for each in self._finishers for launch in each.launches()]
+        own = self._tiles() if self._loops.stores_tiles else write[self._schedule.kind]()
+        return own + [launch for each in self._finishers for launch in each.launches()]
 
     def _resident(self) -> list[Launch]:
         """One block holds the whole row, so every sweep sees the values of the earlier ones."""
@@ -103,6 +105,11 @@ class _Lowering:
             for reduce, terms in running.items():
                 store_column_sum(context, place, columns, reduce, terms)
         return [self._launch(context, parts=1)]
+
+    def _tiles(self) -> list[Launch]:
+        context, place = self._begin(self._schedule.tiling.parts)
+        write_tiles(context, place, self._stored)
+        return [self._launch(context, place.parts)]
 
     def _streamed(self) -> list[Launch]:
         context, place = self._begin(parts=1)

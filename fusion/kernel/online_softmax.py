@@ -6,12 +6,14 @@ import sys
 from collections.abc import Mapping, Sequence
 from functools import reduce
 
-from fusion.hlo.ir import Instruction
+from fusion.hlo.ir import Instruction, past_views
+from fusion.hlo.literals import splat_value
 from fusion.kernel.accumulators import LEAST_SAFE_SUM, Accumulator, Component, Join, State, Total, added, is_finite
 from fusion.kernel.blocks import Block, Rows
-from fusion.kernel.expressions import TRUE, Expression, Variable, apply, constant, convert, select
-from fusion.kernel.frame import exponential, identity
+from fusion.kernel.expressions import FALSE, TRUE, Expression, Variable, apply, constant, convert, select
+from fusion.kernel.frame import LOG2_E, all_of, exponential, identity
 from fusion.schedule.contractions import Contraction
+from fusion.schedule.online import peel_scale
 from fusion.schedule.reductions import OnlineSum, Reduction
 
 # The sums are relative to the running max, but never to -inf: a block of nothing but -inf would give -inf - -inf.
@@ -21,6 +23,8 @@ _LEAST_FINITE = {
 }
 # A large final factor means that the running terms were far smaller than the true ones, and may have underflowed.
 _HARMLESS_FACTOR, _LARGEST_FACTOR = constant(4.0, "f32", "HARMLESS_FACTOR"), constant(2.0**30, "f32", "LARGEST_FACTOR")
+# With the scale folded into it, the exponent errs by an ulp of the max instead of one of the difference.
+_LARGEST_FOLDED_MAX = constant(1024.0, "f32", "LARGEST_FOLDED_MAX")
 _LEAST_FACTOR = constant(2.0**-126, "f32", "LEAST_NORMAL")
 
 
@@ -48,12 +52,17 @@ class OnlineSoftmax(Accumulator):
             for each, dot in self._dots.items()
             if each.is_exponential
         )
+        self._folds_scale = self._is_fast and _scaled_dot(maximum.summand) is not None
         super().__init__([maximum, *sums], [self._max, *self._totals.values(), *self._weights.values()])
 
     def update(self, state: Mapping[Component, Variable], block: Block) -> None:
         writer, old_max = block.writer, state[self._max]
         candidates = writer.define("candidates", block.padded_with(-math.inf, block.compute(self._maximum.summand)))
-        new_max = writer.define("new_max", apply("maximum", old_max, block.reduce_to_lanes("maximum", candidates)))
+        unscaled, scale = self._unscaled(block) or (candidates, 1.0)
+        largest = block.reduce_to_lanes("maximum", unscaled)
+        new_max = writer.define(
+            "new_max", apply("maximum", old_max, largest if unscaled is candidates else largest * scale)
+        )
         reference = writer.define("reference", _finite(new_max))
         gap = writer.define("gap", _finite(old_max) - reference)
         in_columns, relative = writer.define("reference", block.from_lanes(reference)), block.nested()
@@ -61,7 +70,11 @@ class OnlineSoftmax(Accumulator):
         for each, component in self._totals.items():
             values, total = block.compute(each.values), state[component]
             if each.is_exponential:
-                if each.core not in relative.values:
+                if each.core not in relative.values and unscaled is not candidates and each.is_shifted_by_max:
+                    to_base_2 = each.scale * (LOG2_E.value if each.core.opcode == "exponential" else 1)
+                    exponent = apply("fma", unscaled, scale * to_base_2, reference * -to_base_2)
+                    relative.values[each.core] = writer.define(each.core.name, apply("fast-exp2", exponent))
+                elif each.core not in relative.values:
                     real = candidates if each.is_shifted_by_max else block.padded_with(-math.inf, values)
                     relative.values[each.core] = writer.define(each.core.name, self._exp(each, real - in_columns))
                 if (decay := self._exp(each, gap)) not in decays:
@@ -78,6 +91,29 @@ class OnlineSoftmax(Accumulator):
                 terms = block.padded_with(0.0, _summand(each, with_core))
                 writer.assign(running, added(earlier, terms, block, "add", None))
         writer.assign(old_max, new_max)
+
+    def needs_exact_sums(self, state: State, sees_nothing: Expression) -> Expression:
+        """The rows for which folding the scale into the exponent may have cost digits."""
+        if not self._folds_scale:
+            return FALSE
+        totals = (is_finite(state[total]) for total in self._totals.values() if total.axis is None)
+        return ~(((abs(state[self._max]) < _LARGEST_FOLDED_MAX) | sees_nothing) & all_of(totals))
+
+    def running_max(self, state: State) -> Expression:
+        return state[self._max]
+
+    def _unscaled(self, block: Block) -> tuple[Expression, float] | None:
+        """The block's scores as a dot times a positive constant, if a mask does not come between."""
+        if not self._folds_scale or block.is_rare or block.columns.loaded != TRUE:
+            return None
+        found = _scaled_dot(self._maximum.summand)
+        assert found
+        dot, scale, masks = found
+        return (
+            (block.values[dot], scale)
+            if all(block.values[mask] == constant(shows, "pred") for mask, shows in masks)
+            else None
+        )
 
     def merge(self, join: Join) -> State:
         merged = {self._max: join(self._max, "maximum", operator.itemgetter(self._max))}
@@ -117,10 +153,38 @@ class OnlineSoftmax(Accumulator):
             holds &= writer.define(
                 "is_accurate", _keeps_its_digits(running, writer.define("size", abs(factor)), in_f16)
             )
-        return Total(value, is_finite(value) & holds)
+        holds &= is_finite(value)
+        # With no visible key, all the terms are the same, 0 or NaN, and the product above is that too.
+        sees_nothing = apply("EQ", state[self._max], -math.inf)
+        masks = {past_views(mask.condition) for mask in rows.schedule.masks if not mask.hides_when}
+        if not masks.isdisjoint(map(past_views, reduction.conditions)):  # the terms are masked again, to 0
+            return Total(select(sees_nothing, 0.0, value), holds | sees_nothing)
+        is_uniform = reduction.is_exponential and reduction.is_shifted_by_max and not reduction.is_weighted
+        return Total(value, holds | sees_nothing if is_uniform and rows.schedule.masks else holds)
 
     def _exp(self, each: OnlineSum, difference: Expression) -> Expression:
         return exponential(each.core.opcode, difference, each.scale, self._is_fast)
+
+
+def _scaled_dot(scores: Instruction) -> tuple[Instruction, float, list[tuple[Instruction, bool]]] | None:
+    """The scores as an f32 dot times a constant, wherever each of some conditions has a certain value."""
+    scale, masks = 1.0, []
+    while (scores := past_views(scores)).opcode != "dot":
+        fills = [splat_value(operand) is not None for operand in scores.operands[1:]]
+        if scores.opcode == "select" and fills[0] != fills[1]:
+            masks.append((scores.operands[0], fills[1]))
+            scores = scores.operands[1 if fills[1] else 2]
+        elif scale == 1 and scores.opcode == "multiply" and (peeled := peel_scale(scores))[1] != 1:
+            scores, scale = peeled
+        elif (
+            scale == 1
+            and scores.opcode == "divide"
+            and math.frexp((peeled := peel_scale(scores))[1])[0] == 0.5 != peeled[1] / 2
+        ):
+            scores, scale = peeled  # only by a power of two does it give what a multiplication gives
+        else:
+            return None
+    return (scores, scale, masks) if scores.shape.dtype == "f32" else None
 
 
 def _finite(running_max: Expression) -> Expression:

@@ -9,6 +9,7 @@ from fusion.hlo.ir import Instruction
 from fusion.kernel.accumulators import Accumulator, Component, Linear, Plain, State, Welford, Windowed
 from fusion.kernel.blocks import Block, Rows
 from fusion.kernel.expressions import (
+    FALSE,
     INDEX,
     TRUE,
     Buffer,
@@ -74,7 +75,9 @@ class Sweeper:
                     store_segment_sum(block, partial_sum)
                 _update(accumulators, state, block)
 
-            visit_blocks(rows, self._place, visit)
+            online = [each for each in accumulators if isinstance(each, OnlineSoftmax) and self._place.parts == 1]
+            needs_hidden = reduce(operator.or_, (self._sees_only_fills(each, state) for each in online), FALSE)
+            visit_blocks(rows, self._place, visit, needs_hidden)
         return _joined_lanes(accumulators, state, rows)
 
     def merge(self, index: int, saved: Mapping[Component, Buffer]) -> State:
@@ -89,14 +92,24 @@ class Sweeper:
     def finish(self, index: int, state: State) -> None:
         """Give their values to the reductions that waited only for this sweep."""
         accumulators = accumulators_for(self._schedule, self._loops.sweeps[index])
-        if fills := [mask.fill for mask in self._schedule.masks if mask.fill > -math.inf]:
-            # A row that has seen nothing far above the fill needs the hidden blocks too.
-            threshold = constant(max(HIGHEST_FILL, *fills) / 2, "f32", "FULLY_MASKED_BELOW")
-            maxima = [value for component, value in state.items() if component.role == "running"]
-            fully_masked = reduce(operator.or_, (value < threshold for value in maxima))
-            state = self._redone_where(fully_masked, "a row has no visible key", accumulators, state)
+        fails: Expression = FALSE
+        for online in (each for each in accumulators if isinstance(each, OnlineSoftmax)):
+            sees_nothing = self._sees_only_fills(online, state)
+            # One part of a row cannot know whether the others see a key, so it has skipped the hidden blocks.
+            fails |= sees_nothing if self._schedule.tiling.parts > 1 else FALSE
+            if self._schedule.masks:
+                sees_nothing |= apply("EQ", online.running_max(state), -math.inf)
+            fails |= online.needs_exact_sums(state, sees_nothing)
+        if fails != FALSE:
+            state = self._redone_where(fails, "the max is too far from 0 for the usual path", accumulators, state)
         self._unfinished |= {each.instruction: (a, state) for a in accumulators for each in a.reductions}
         self._finalize(sweeps_over=index + 1)
+
+    def _sees_only_fills(self, online: OnlineSoftmax, state: State) -> Expression:
+        """The rows that have seen nothing far above a finite fill."""
+        if not (fills := [mask.fill for mask in self._schedule.masks if mask.fill > -math.inf]):
+            return FALSE
+        return online.running_max(state) < constant(max(HIGHEST_FILL, *fills) / 2, "f32", "FULLY_MASKED_BELOW")
 
     def _finalize(self, sweeps_over: int) -> None:
         rows = self._rows

@@ -6,8 +6,11 @@ from fusion.kernel.blocks import Block, Rows
 from fusion.kernel.bounds import Bounds
 from fusion.kernel.expressions import (
     COLUMNS,
+    FALSE,
     Expression,
     Operand,
+    Variable,
+    anywhere,
     apply,
     arange,
     constant,
@@ -23,12 +26,15 @@ Visit = Callable[[Block], None]
 _COLUMNS_DECIDED_AT_ONCE = 4096
 
 
-def visit_blocks(rows: Rows, place: Place, visit: Visit) -> None:
-    """Write the loops over the program's part of the columns. `visit` writes the code for one block."""
+def visit_blocks(rows: Rows, place: Place, visit: Visit, needs_hidden: Expression = FALSE) -> None:
+    """Write the loops over the program's part of the columns. `visit` writes the code for one block.
+
+    If `needs_hidden` holds for some row once the visible blocks are done, the hidden ones are visited too.
+    """
     schedule, writer, (first, last) = rows.schedule, rows.writer, place.columns()
     length, is_ragged = schedule.length, schedule.length % schedule.widest_block > 0
     if schedule.masks:
-        _visit_unless_hidden(rows, first, last, visit)
+        _visit_unless_hidden(rows, first, last, visit, needs_hidden)
     elif is_ragged and schedule.tiling.peels_tail and place.parts == 1 and length > schedule.widest_block:
         whole = length // COLUMNS * COLUMNS
         _loop(rows, 0, whole, False, visit)
@@ -42,7 +48,7 @@ def visit_all_blocks(rows: Rows, visit: Visit) -> None:
     """For a rare path: every column of the row, in a loop that is not pipelined."""
     schedule, size = rows.schedule, rows.schedule.tiling.rare_columns
     with rows.writer.loop("start", 0, schedule.length, size or COLUMNS, stages=1) as start:
-        visit(Block(rows, start, schedule.length % (size or schedule.widest_block) > 0, size or COLUMNS))
+        visit(Block(rows, start, schedule.length % (size or schedule.widest_block) > 0, size or COLUMNS, is_rare=True))
 
 
 def _loop(rows: Rows, first: Operand, last: Operand, is_ragged: bool, visit: Visit) -> None:
@@ -50,11 +56,14 @@ def _loop(rows: Rows, first: Operand, last: Operand, is_ragged: bool, visit: Vis
         visit(Block(rows, start, is_ragged))
 
 
-def _visit_unless_hidden(rows: Rows, first: Expression, last: Expression, visit: Visit) -> None:
+def _visit_unless_hidden(
+    rows: Rows, first: Expression, last: Expression, visit: Visit, needs_hidden: Expression
+) -> None:
     """Each round takes a run of unmasked blocks, then a run of partly masked ones, then passes the hidden ones."""
     schedule, writer, bounds = rows.schedule, rows.writer, Bounds(rows)
     reach = max(min(_COLUMNS_DECIDED_AT_ONCE, power_of_two_above(schedule.length)), schedule.widest_block)
     cursor = writer.variable("cursor", first)
+    takes_hidden = FALSE if needs_hidden == FALSE else writer.variable("takes_hidden", FALSE)
 
     def visit_unmasked(block: Block) -> None:
         block.values.update({mask.condition: constant(not mask.hides_when, "pred") for mask in schedule.masks})
@@ -64,7 +73,7 @@ def _visit_unless_hidden(rows: Rows, first: Expression, last: Expression, visit:
         with writer.phase("Decide the masks for the next blocks, and find the runs among them."):
             starts = writer.define("starts", cursor + arange(lifted(reach) // COLUMNS, 0, rank=1) * COLUMNS)
             hidden, unmasked = bounds.decide(starts)
-            due = writer.define("due", ~hidden & (starts < last))
+            due = writer.define("due", select(takes_hidden, hidden, ~hidden) & (starts < last))
             whole = writer.define("whole", unmasked & due & (starts + COLUMNS <= schedule.length))
             limit = writer.define("limit", apply("minimum", cursor + reach, last))
 
@@ -82,3 +91,8 @@ def _visit_unless_hidden(rows: Rows, first: Expression, last: Expression, visit:
         with writer.phase("Blocks that are partly masked, or ragged."):
             _loop(rows, aligned_up(middle), end, schedule.length % schedule.widest_block > 0, visit)
         writer.assign(cursor, following)
+        if isinstance(takes_hidden, Variable):
+            with writer.phase("A row with no visible key has weight on the hidden ones, so go through those too."):
+                again = writer.define("again", (cursor >= last) & ~takes_hidden & anywhere(needs_hidden))
+                writer.assign(cursor, select(again, first, cursor))
+                writer.assign(takes_hidden, takes_hidden | again)

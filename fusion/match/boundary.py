@@ -1,6 +1,6 @@
 """The edge of a region: what it computes, what it loads, and what leaves it."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 from fusion.hlo.builder import Builder
@@ -20,11 +20,14 @@ class Boundary:
     recomputed, such as a view or a mask, and what is loaded. If a region owns `exp(broadcast(x))`, it loads `x`.
     """
 
-    def __init__(self, rows: int, roles: Roles) -> None:
+    def __init__(self, rows: int, roles: Roles, later: Iterable[Instruction] = ()) -> None:
+        """`later` are the results of kernels that have to run after this one."""
         self._rows, self.roles, self.graph = rows, roles, roles.graph
         self.owned: dict[Instruction, AxisMap] = {}
         self.decided: dict[Use, list[Use] | None] = {}  # the answers of `inputs_of` that overrule the roles
-        self._downstream = Downstream(self.graph)
+        self._downstream, self._later = Downstream(self.graph), set(later)
+        for value in later:
+            self._downstream.add(value)
 
     def own(self, instruction: Instruction, axis_map: AxisMap, uses: list[Use]) -> None:
         self.owned[instruction], self.decided[instruction, axis_map] = axis_map, uses
@@ -47,20 +50,22 @@ class Boundary:
     def unloadable(self, uses: Iterable[Use]) -> Instruction | None:
         """A value that these uses would load, but that is not there before the kernel runs."""
         for value, _ in self.loads(uses):
-            if value in self.owned or value in self.roles.helpers or self._downstream.may_contain(value):
+            if (
+                value in self.owned
+                or value in self._later
+                or value in self.roles.helpers
+                or self._downstream.may_contain(value)
+            ):
                 return value
         return None
 
-    def results(self, uses: Iterable[Use]) -> list[Use]:
-        """The owned instructions behind these uses that the rest of the computation reads too."""
-        graph, inside = self.graph, {use[0] for use in self.trace(uses) if self.inputs_of(use) is not None}
-        # A recomputed instruction with a user outside stays outside too, and reads its operands there.
-        leaving: dict[Instruction, None] = {}
-        for value in sorted(inside, key=graph.position.__getitem__, reverse=True):
-            users = graph.users[value]
-            if value is graph.root or any(u not in inside or (u in leaving and u not in self.owned) for u in users):
-                leaving[value] = None
-        return [(value, self.owned[value]) for value in reversed(leaving) if value in self.owned]
+    def in_order(self) -> list[Use]:
+        return sorted(self.owned.items(), key=lambda use: self.graph.position[use[0]])
+
+    def results(self) -> list[Use]:
+        """The owned instructions that the rest of the computation reads too."""
+        read = leaving([self])
+        return [use for use in self.in_order() if use[0] in read]
 
     def candidate(self, results: list[Use]) -> Candidate:
         """Copy what these results need out of the computation."""
@@ -80,6 +85,8 @@ class Boundary:
                 scalar = builder.scalar(instruction.shape.dtype, format_scalar(value))
                 maps[scalar.name] = ()
                 copy = builder.add("broadcast", instruction.shape, scalar, name=instruction.name, dimensions="{}")
+            elif instruction.opcode == "add" and len(read) == 1:  # its other term is zero
+                copy = copies[read[0]]
             else:
                 name = builder.names.fresh(instruction.name)
                 copy = builder.keep(replace(instruction, name=name, operands=tuple(copies[each] for each in read)))
@@ -88,3 +95,23 @@ class Boundary:
             copies[use], maps[copy.name] = copy, axis_map
         region = Region(builder.build("region", *(copies[result] for result in results)), maps)
         return Candidate(region, tuple(operands), tuple(result.name for result, _ in results), tuple(covered))
+
+
+def leaving(
+    regions: Sequence[Boundary], dropped: Collection[Instruction] = (), ignored: Collection[Instruction] = ()
+) -> set[Instruction]:
+    """Of what these regions compute, what is read from memory: by one of them, or by the rest of the computation.
+
+    Nobody computes the `dropped` instructions, and the regions' loads of `ignored` ones do not count.
+    """
+    graph, inside, found = regions[0].graph, set(dropped), set[Instruction]()
+    owned = {value for region in regions for value in region.owned}
+    for region in regions:
+        for use in region.trace(region.owned.items()):
+            (found if region.inputs_of(use) is None else inside).add(use[0])
+    found -= set(ignored)
+    # A recomputed instruction with a user outside stays outside too, and reads its operands there.
+    for value in sorted(inside, key=graph.position.__getitem__, reverse=True):
+        if value is graph.root or any(u not in inside or (u in found and u not in owned) for u in graph.users[value]):
+            found.add(value)
+    return found

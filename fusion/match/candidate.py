@@ -1,6 +1,7 @@
 """A region that the matcher proposes."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from fusion.hlo.ir import Instruction
 from fusion.match.remarks import Obstacle
@@ -19,6 +20,9 @@ class Candidate:
     results: tuple[str, ...]  # the instructions whose values the body returns
     covered: tuple[Instruction, ...]
     not_attention: Obstacle | None = None  # why a softmax between two dots did not take them in
+    is_backward: bool = False  # whether it is one of the kernels of attention's backward pass
+    # The results that the computation does not have, each with an instruction there that has the same dimensions.
+    new_values: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def reductions(self) -> list[Instruction]:

@@ -19,7 +19,8 @@ def match_convolution(instruction: Instruction, roles: Roles) -> Candidate:
     boundary, operands = Boundary(instruction.shape.size // features, roles), operand_maps(instruction, result_map)
     boundary.decided |= dict.fromkeys(operands)
     boundary.own(instruction, result_map, operands)
-    return boundary.candidate(boundary.results(add_epilogue(boundary, instruction)))
+    add_epilogue(boundary, instruction)
+    return boundary.candidate(boundary.results())
 
 
 def operand_maps(instruction: Instruction, result_map: AxisMap) -> list[Use]:

@@ -38,7 +38,7 @@ class Cut:
     def results(self) -> list[Instruction]:
         """The members that the rest of the computation reads."""
         members = [instruction for instruction in self._in_order if instruction in self._members]
-        leaving = {value for value, _ in self._boundary.results(map(self._use, members))}
+        leaving = {value for value, _ in self._boundary.results()}
         intermediates = {source for member in members for source in self._inner_sources(member)}
         under_extremum = set(post_order(filter(_is_extremum, members), self._inner_sources))
         results: dict[Instruction, None] = {}

@@ -2,9 +2,11 @@
 
 import heapq
 from collections.abc import Iterable
+from functools import cached_property
 from itertools import count
 
 from fusion.hlo.ir import Computation, Instruction
+from fusion.hlo.names import Names
 from fusion.hlo.shape import Shape
 
 # A longer search is answered "may depend": that keeps matching linear, and keeps a backward pass
@@ -27,6 +29,11 @@ class Dataflow:
         self._reads: dict[Instruction, tuple[Instruction, ...]] = {}
         for instruction in computation.instructions:
             self._connect(instruction, instruction.predecessors)
+
+    @cached_property
+    def names(self) -> Names:
+        """For the values that a proposal adds."""
+        return Names(instruction.name for instruction in self.instructions)
 
     def is_live(self, instruction: Instruction) -> bool:
         return instruction in self._reads

@@ -6,14 +6,14 @@ from fusion.hlo import opcodes
 from fusion.hlo.ir import Instruction
 from fusion.match.boundary import Boundary
 from fusion.match.dataflow import Dataflow
-from fusion.match.roles import Use, elementwise_uses
+from fusion.match.roles import elementwise_uses
 from fusion.region.axes import after_view
 
 _LONGEST_EPILOGUE = 40  # instructions
 
 
-def add_epilogue(boundary: Boundary, contraction: Instruction) -> list[Use]:
-    """Own what follows an owned contraction element by element. Returns those uses, the contraction's first."""
+def add_epilogue(boundary: Boundary, contraction: Instruction) -> None:
+    """Own what follows an owned contraction element by element."""
     graph, members = boundary.graph, [contraction]
     position, users = graph.position, graph.users
     pending = sorted(position[user] for user in users[contraction] if user in position)
@@ -30,7 +30,6 @@ def add_epilogue(boundary: Boundary, contraction: Instruction) -> list[Use]:
         if is_loose and _stored_bytes(rest, graph) < _stored_bytes(members, graph):
             members = rest
             boundary.disown(last)
-    return [(member, boundary.owned[member]) for member in members]
 
 
 def _try_user(boundary: Boundary, user: Instruction, member: Instruction) -> bool:

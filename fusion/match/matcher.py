@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from fusion.hlo.ir import Computation, Instruction
-from fusion.match.attention import AttentionFinder
+from fusion.match.attention import match_attention
 from fusion.match.builder import RegionBuilder
 from fusion.match.candidate import Candidate, Proposal, is_reduction
 from fusion.match.convolutions import match_convolution
@@ -49,7 +49,6 @@ class Matcher:
         self._graph, self._scope = Dataflow(restated), scope
         self._roles = Roles(restated, self._graph, helpers, is_supported)
         self._diamonds = DiamondFinder(restated, self._roles)
-        self._attention = AttentionFinder(restated, self._roles) if scope.attention else None
 
     def seeds(self) -> Iterator[Instruction]:
         """The reductions and convolutions that no commit has taken by the time that their turn comes."""
@@ -68,7 +67,9 @@ class Matcher:
 
     def commit(self, proposal: Proposal) -> None:
         for candidate in proposal:
-            operands, results = (map(self._restated.__getitem__, n) for n in (candidate.operands, candidate.results))
+            # A new value goes between kernels that the statistics tie together anyway.
+            names = (filter(self._restated.__contains__, each) for each in (candidate.operands, candidate.results))
+            operands, results = (map(self._restated.__getitem__, each) for each in names)
             self._graph.contract(operands, results)
 
     def _around(self, seed: Instruction) -> Iterator[Proposal | Obstacle]:
@@ -84,13 +85,16 @@ class Matcher:
         if not cut.has_diamond or not (results := cut.results()):
             yield _first_obstacle(way_back, builder, roles)
             return
-        attention = self._attention.around(seed, builder) if self._attention else None
+        attention = match_attention(builder, roles) if self._scope.attention else None
         if isinstance(attention, tuple):
             yield attention
         yield (replace(cut.candidate(results), not_attention=attention if isinstance(attention, Obstacle) else None),)
 
     def _as_written(self, candidate: Candidate) -> Candidate:
-        return replace(candidate, covered=tuple(self._originals[each.name] for each in candidate.covered))
+        return replace(
+            candidate,
+            covered=tuple(self._originals[each.name] for each in candidate.covered if each not in self._roles.helpers),
+        )
 
 
 def _first_obstacle(way_back: list[Instruction], builder: RegionBuilder, roles: Roles) -> Obstacle:

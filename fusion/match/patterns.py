@@ -8,7 +8,7 @@ from fusion.match.candidate import Candidate
 def pattern_name(match: Candidate) -> str:
     region = match.region
     if region.contractions:
-        return "convolution" if region.windowed else "attention"
+        return "convolution" if region.windowed else "attention-backward" if match.is_backward else "attention"
     instructions = region.body.instructions
     present = {instruction.opcode for instruction in instructions}
     reductions = [instruction for instruction in instructions if instruction.opcode == "reduce"]

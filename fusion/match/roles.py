@@ -29,6 +29,7 @@ _CHEAP = frozenset(
     }
 )
 _XLA_LOOP_FUSES = opcodes.ELEMENTWISE | opcodes.VIEWS | opcodes.INDEXING | opcodes.GENERATORS
+_MOST_RECOMPUTED, _MOST_MEASURED = 32, 400  # instructions, for one value
 _MOST_RECOMPUTED_PER_ROW = 8
 _LOOKAHEAD = 5
 
@@ -39,8 +40,6 @@ class Roles:
     A causal mask is recomputed from iotas, an exponential can be owned, and a sort is an obstacle and is loaded.
     The answers follow `graph`, in which each committed region has claimed its results.
     """
-
-    most_recomputed = 32  # instructions, for one value
 
     def __init__(
         self,
@@ -68,6 +67,10 @@ class Roles:
         is_row_code = instruction.opcode in opcodes.ELEMENTWISE or instruction.opcode in ("reduce", "transpose")
         return is_row_code and instruction not in self.graph.claimed and not self.obstacle(instruction)
 
+    def expands(self, instruction: Instruction, most: int = _MOST_RECOMPUTED) -> bool:
+        """Whether at most this many instructions compute it from smaller values, or from nothing."""
+        return self._expansion_cost.get(instruction, most + 1) <= most
+
     def is_recomputed(self, instruction: Instruction) -> bool:
         """Whether each region that needs it computes it for itself, because that beats loading it."""
         if instruction in self.helpers:
@@ -76,7 +79,7 @@ class Roles:
             return False  # a kernel can write it in place of its operand; a dot reads either order
         wanted = (
             instruction.opcode in opcodes.VIEWS
-            or instruction in self._expansion_cost
+            or self.expands(instruction)
             or (_widens(instruction) and not self.must_be_stored(instruction))
         )
         return wanted and instruction not in self.graph.claimed and not self.obstacle(instruction)
@@ -116,7 +119,7 @@ class Roles:
 
     def _extra_traffic(self, value: Instruction, lookahead: int) -> int:
         """Bytes that cross memory only because a region, not XLA's own loop, consumes `value`."""
-        if value.opcode not in _XLA_LOOP_FUSES or value in self.graph.claimed or value in self._expansion_cost:
+        if value.opcode not in _XLA_LOOP_FUSES or value in self.graph.claimed or self.expands(value):
             return 0
         if self.must_be_stored(value):
             return 0
@@ -130,14 +133,14 @@ class Roles:
         if opcode in opcodes.GENERATORS or (opcode == "broadcast" and instruction.shape.size > operands[0].shape.size):
             cost = 0
         elif opcode in opcodes.ELEMENTWISE or opcode in opcodes.VIEWS:
-            cost = 1 + sum([self._expansion_cost.get(operand, self.most_recomputed) for operand in set(operands)])
+            cost = 1 + sum([self._expansion_cost.get(operand, _MOST_MEASURED) for operand in set(operands)])
         else:
             return
-        if cost <= self.most_recomputed and not self.obstacle(instruction):
+        if cost <= _MOST_MEASURED and not self.obstacle(instruction):
             self._expansion_cost[instruction] = cost
         if opcode in _CHEAP or opcode in opcodes.VIEWS:
             chain = sum([self._cheap_chain.get(operand, 0) for operand in set(operands)])
-            self._cheap_chain[instruction] = min(chain + (opcode in _CHEAP), self.most_recomputed)
+            self._cheap_chain[instruction] = min(chain + (opcode in _CHEAP), _MOST_RECOMPUTED)
 
     def _find_obstacle(self, instruction: Instruction) -> Obstacle | None:
         name = instruction.name

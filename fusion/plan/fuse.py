@@ -28,6 +28,8 @@ def _substitute(computation: Computation, fusions: list[Fusion]) -> Computation:
     definitions: dict[Instruction, Instruction] = {}
     for fusion in fusions:
         call = _fusion_instruction(fusion, tuple(by_name[name] for name in fusion.match.operands))
+        # Stand-ins for the values that only kernels read; their definitions follow.
+        by_name |= {name: replace(by_name[like], name=name) for name, like in fusion.match.new_values.items()}
         for index, name in enumerate(fusion.match.results):
             if call.shape.is_array:
                 definitions[by_name[name]] = call

@@ -6,7 +6,8 @@ only regroup digits. A region with a contraction has further axes, which only it
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from fusion.hlo.ir import Instruction
@@ -15,6 +16,7 @@ from fusion.hlo.shape import Shape
 ROW, COLUMN = "row", "column"
 DEPTH = "depth"  # what a product sums over to make an element of the row: a head of queries and keys
 WIDTH = "width"  # what takes the row's place once a dot has contracted it: a head of values
+STEP = "step"  # rows that one program takes one after another, to add up whole tiles: the batch of a shared bias
 OPEN = "open"  # a broadcast added it, and no consumer has placed it yet
 
 
@@ -46,6 +48,36 @@ class Space(NamedTuple):
 
 def extent(axis_map: Iterable[Digits], axis: str) -> int:
     return math.prod(digit.size for digits in axis_map for digit in digits if digit.axis == axis)
+
+
+def axis_sizes(maps: Iterable[AxisMap]) -> dict[str, int]:
+    """The size of the row axis, of the column axis, and of each other axis that is longer than 1."""
+    sizes = {ROW: 1, COLUMN: 1}
+    for digit in sorted({digit for axis_map in maps for digits in axis_map for digit in digits}):
+        sizes[digit.axis] = max(sizes.get(digit.axis, 1), digit.stride * digit.size)
+    return sizes
+
+
+def overlap(a: Digit, b: Digit) -> bool:
+    is_real = a.axis == b.axis and min(a.size, b.size) > 1
+    return is_real and a.stride < b.stride * b.size and b.stride < a.stride * a.size
+
+
+def nested_edges(edges: set[int]) -> list[int]:
+    """The places where an axis can be cut without cutting across any of the others."""
+    return sorted(edge for edge in edges if all(edge % other == 0 or other % edge == 0 for other in edges))
+
+
+def partition(digits: Digits, others: Collection[Digit]) -> tuple[Digits, Digits]:
+    """The stretches of `digits` that any of `others` depends on, and those that none does."""
+    pieces = []
+    for digit in digits:
+        low, high = digit.stride, digit.stride * digit.size
+        edges = {low, high, *(edge for d in others if overlap(d, digit) for edge in (d.stride, d.stride * d.size))}
+        cuts = sorted({low, high, *(edge for edge in nested_edges(edges) if low < edge < high)})
+        pieces += [Digit(digit.axis, end // start, start) for start, end in pairwise(cuts)][::-1]
+    shared = tuple(piece for piece in pieces if any(overlap(piece, other) for other in others))
+    return flatten([shared]), flatten([tuple(piece for piece in pieces if piece not in shared)])
 
 
 def flatten(axis_map: Iterable[Digits]) -> Digits:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from itertools import pairwise
 
 from fusion.hlo.ir import Instruction
-from fusion.region.axes import Digit, Digits
+from fusion.region.axes import Digit, Digits, nested_edges
 from fusion.region.region import Region
 
 
@@ -63,11 +63,6 @@ class Factors:
             return edge // math.prod(f.size for f in below) * math.prod(sizes[f] for f in below)
 
         return Digit(digit.axis, moved(digit.stride * digit.size) // moved(digit.stride), moved(digit.stride))
-
-
-def nested_edges(edges: set[int]) -> list[int]:
-    """The places where an axis can be cut without cutting across any of the others."""
-    return sorted(edge for edge in edges if all(edge % other == 0 or other % edge == 0 for other in edges))
 
 
 def _within(edges: set[int], low: int, high: int) -> list[int]:

@@ -1,13 +1,13 @@
 """What one kernel computes."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
 from fusion.hlo import opcodes
 from fusion.hlo.dots import sides
-from fusion.hlo.ir import Computation, Instruction
-from fusion.region.axes import COLUMN, ROW, AxisMap, Digit, Digits, Space, extent
+from fusion.hlo.ir import Computation, Instruction, post_order
+from fusion.region.axes import COLUMN, ROW, AxisMap, Digit, Digits, Space, axis_sizes, extent
 from fusion.region.reductions import ReducedDigits
 
 
@@ -31,11 +31,7 @@ class Region:
 
     @cached_property
     def axes(self) -> dict[str, int]:
-        """The size of the row axis, of the column axis, and of each other axis that is longer than 1."""
-        sizes = {ROW: 1, COLUMN: 1}
-        for digit in sorted({digit for axis_map in self.maps.values() for digits in axis_map for digit in digits}):
-            sizes[digit.axis] = max(sizes.get(digit.axis, 1), digit.stride * digit.size)
-        return sizes
+        return axis_sizes(self.maps.values())
 
     @cached_property
     def space(self) -> Space:
@@ -44,6 +40,18 @@ class Region:
     @cached_property
     def contractions(self) -> list[Instruction]:
         return [instruction for instruction in self.body.instructions if instruction.opcode in opcodes.PRODUCTS]
+
+    @cached_property
+    def inner_dots(self) -> list[Instruction]:
+        """The dots that no other dot feeds. They make scores, which the outer dots sum."""
+        after_a_dot, inner = set[Instruction](), []
+        for value in self.body.instructions:
+            if not after_a_dot.isdisjoint(value.operands):
+                after_a_dot.add(value)
+            elif value.opcode == "dot":
+                after_a_dot.add(value)
+                inner.append(value)
+        return inner
 
     @cached_property
     def windowed(self) -> Instruction | None:
@@ -56,6 +64,12 @@ class Region:
             return self.map_of(value)[value.integers("iota_dimension")[0]]
         return tuple(digit for digits in self.map_of(value) for digit in digits) if value.opcode == "parameter" else ()
 
+    def digits_behind(self, values: Iterable[Instruction]) -> set[Digit]:
+        """The digits that these values can depend on. A map may have more, along which the value is repeated."""
+        return {
+            digit for value in post_order(values, lambda value: value.operands) for digit in self.indices_read(value)
+        }
+
     def removed_digits(self, reduction: Instruction) -> Digits:
         """The digits that a `reduce` or a dot sums over."""
         dimensions = reduction.dimensions if reduction.opcode == "reduce" else sides(reduction)[0].contracted
@@ -66,11 +80,24 @@ class Region:
 
     def is_partial(self, instruction: Instruction) -> bool:
         """Whether it is a `reduce` other than along the row, which a later launch finishes."""
-        return instruction.opcode == "reduce" and not self.space.is_per_row(self.map_of(instruction))
+        is_per_row = self.space.is_per_row(self.map_of(instruction)) if instruction.opcode == "reduce" else True
+        return not is_per_row and not self.is_tile_sum(instruction)
+
+    def is_tile_sum(self, instruction: Instruction) -> bool:
+        """Whether it is a `reduce` over the `step` axis alone, which leaves a value for each row and column."""
+        return (
+            instruction.opcode == "reduce"
+            and self.keeps_columns(instruction)
+            and self.space.is_full(self.map_of(instruction))
+        )
 
     def is_column_sum(self, instruction: Instruction) -> bool:
         """Whether it is a `reduce` over rows alone, such as a norm's weight gradient."""
-        return self.is_partial(instruction) and not self.reduced_digits(instruction).columns
+        return (
+            self.is_partial(instruction)
+            and self.keeps_columns(instruction)
+            and not self.reduced_digits(instruction).columns
+        )
 
     @cached_property
     def summed_rows(self) -> Digit:

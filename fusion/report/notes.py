@@ -9,6 +9,11 @@ _MOVES_ROUNDING = (
     "Attention moves a rounding: the probabilities are rounded before they are normalised, not after. "
     "attention=False or --no-attention turns it off."
 )
+_RECOMPUTES = (
+    "Attention's backward pass recomputes the scores, and moves roundings as flash attention does. "
+    "attention=False or --no-attention turns it off."
+)
+_STORED_MASK = "A mask of the scores' size, such as that of dropout, stays in memory. The scores do not."
 _SKIPS_BLOCKS = "Attention skips fully masked blocks. That assumes finite inputs, and scores far above the mask's fill."
 
 
@@ -20,7 +25,10 @@ def notes_on(fusion: Fusion, device: Device) -> list[str]:
         plan = fusion.schedule.loops
         notes += [_MOVES_ROUNDING] * any(isinstance(plan.reductions.get(dot), OnlineSum) for dot in plan.contractions)
         notes += [_SKIPS_BLOCKS] * bool(fusion.schedule.masks)
-        if len(plan.sweeps) > 1:
+        notes += [_RECOMPUTES] * fusion.match.is_backward
+        masks = (value for value in region.body.parameters if value.shape.dtype == "pred")
+        notes += [_STORED_MASK] * any(region.space.is_full(region.map_of(mask)) for mask in masks)
+        if len(plan.sweeps) > 1 + fusion.match.is_backward:
             notes.append(f"This attention is no plain softmax, so it computes the scores {len(plan.sweeps)} times.")
     for product in region.contractions:
         if reason := compute_type_reason(product, device):

@@ -4,6 +4,7 @@ import json
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+from fusion.hlo import opcodes
 from fusion.hlo.ir import Module
 from fusion.hlo.reducing import reduced_array, reduced_axes
 from fusion.match.matcher import Scope
@@ -97,7 +98,7 @@ def compute_types(fusion: Fusion, device: Device) -> list[str]:
 def _fusion_entry(fusion: Fusion, device: Device) -> FusionEntry:
     match, body = fusion.match, fusion.region.body
     reduced = (instruction.operands[0] for instruction in body.instructions if instruction.opcode == "reduce")
-    seed = (match.reductions or [i for i in match.covered if i.opcode == "convolution"])[0]
+    seed = (match.reductions or [i for i in match.covered if i.opcode in opcodes.PRODUCTS][::-1])[0]
     return FusionEntry(
         name=fusion.name,
         pattern=fusion.pattern,

@@ -63,7 +63,12 @@ def attention_tiling(plan: LoopPlan, device: Device, kind: Kind | None) -> Tilin
     # With many queries, a second launch would cost more than idle processors do.
     may_split = len(plan.sweeps) == 1 and (kind is Kind.SPLIT or keys >= _KEYS_PER_QUERY_TO_SPLIT * queries)
     wanted = min(2 * architecture(device).processors // programs, keys // LEAST_SUM_OF_A_PART)
-    tiling = product_tiling(region, tiles, parts_for(wanted, kind) if may_split else 1)
+    parts = parts_for(wanted, kind) if may_split else 1
+    if plan.stores_tiles and kind is not Kind.STREAMED:  # parts cost nothing here, since there is nothing to merge
+        parts = min(
+            ceil_div(4 * architecture(device).processors, programs), ceil_div(keys, max(t.columns for t in tiles))
+        )
+    tiling = product_tiling(region, tiles, parts)
     return replace(tiling, repeats_last_row=True, rare_columns=min(_RARE_BLOCK, *(tile.columns for tile in tiles)))
 
 

@@ -2,12 +2,10 @@
 
 import math
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import NamedTuple
 
-from fusion.hlo.ir import Instruction, past_views, post_order
-from fusion.region.axes import COLUMN, ROW, WIDTH, Digit, Digits, flatten
-from fusion.region.factors import nested_edges
+from fusion.hlo.ir import Instruction, past_views
+from fusion.region.axes import COLUMN, ROW, STEP, WIDTH, Digit, Digits, partition
 from fusion.region.region import Region
 from fusion.schedule.orientation import tile_operand
 from fusion.target.devices import Device
@@ -64,12 +62,10 @@ def row_digits(region: Region, contractions: dict[Instruction, Contraction]) -> 
     rows, summed = region.space.rows, region.summed_rows
     above = summed.stride * summed.size
     read = {Digit(ROW, rows // above, above), Digit(ROW, summed.stride)}
-    for value in post_order((each.rhs for each in contractions.values()), lambda value: value.operands):
-        read.update(digit for digit in region.indices_read(value) if digit.axis == ROW)
-    edges = nested_edges({1, rows, *(d.stride for d in read), *(d.stride * d.size for d in read)})
-    stretches = [Digit(ROW, high // low, low) for low, high in pairwise(edges)][::-1]
-    shared = tuple(each for each in stretches if any(_overlap(each, digit) for digit in read))
-    return RowDigits(flatten([tuple(each for each in stretches if each not in shared)]), flatten([shared]))
+    shared, tiled = partition(
+        (Digit(ROW, rows),), read | region.digits_behind(each.rhs for each in contractions.values())
+    )
+    return RowDigits(tiled, shared)
 
 
 def _contraction(region: Region, instruction: Instruction, device: Device) -> Contraction:
@@ -77,10 +73,14 @@ def _contraction(region: Region, instruction: Instruction, device: Device) -> Co
     computed = compute_type(instruction, device)
     if instruction is region.windowed:
         return Contraction(instruction, lhs, rhs, COLUMN, WIDTH, computed)
-    if not region.keeps_columns(instruction):
+    if instruction not in region.inner_dots:
         lhs, rhs = (lhs, rhs) if tile_operand(region, instruction) is lhs else (rhs, lhs)
         return Contraction(instruction, lhs, rhs, COLUMN, _head_axis(region, rhs), computed)
-    lhs, rhs = sorted(instruction.operands, key=region.keeps_columns)
+    lhs, rhs = sorted(
+        instruction.operands, key=lambda operand: any(d.axis == COLUMN for d in region.digits_behind([operand]))
+    )
+    if region.keeps_columns(lhs) and not region.keeps_columns(rhs):  # the keys are a constant
+        lhs, rhs = rhs, lhs
     narrow = [value.operands[0] for value in map(past_views, (lhs, rhs)) if value.opcode == "convert"]
     if computed == "tf32" and [value.shape.dtype for value in narrow] in (["f16"] * 2, ["bf16"] * 2):
         computed, (lhs, rhs) = narrow[0].shape.dtype, narrow  # the same products, twice as fast
@@ -89,8 +89,4 @@ def _contraction(region: Region, instruction: Instruction, device: Device) -> Co
 
 def _head_axis(region: Region, operand: Instruction) -> str:
     axes = (digit.axis for digits in region.map_of(operand) for digit in digits)
-    return next((axis for axis in axes if axis not in (ROW, COLUMN)), UNIT)
-
-
-def _overlap(a: Digit, b: Digit) -> bool:
-    return b.size > 1 and a.stride < b.stride * b.size and b.stride < a.stride * a.size
+    return next((axis for axis in axes if axis not in (ROW, COLUMN, STEP)), UNIT)

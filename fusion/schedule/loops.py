@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from fusion.hlo import dtypes, reducers
 from fusion.hlo.ir import Instruction, past_views, post_order
 from fusion.hlo.literals import is_negative_zero, splat_value
-from fusion.region.axes import COLUMN, ROW, Digit
+from fusion.region.axes import COLUMN, ROW, STEP, Digit
 from fusion.region.region import Region
 from fusion.schedule.contractions import contractions_of, row_digits
 from fusion.schedule.online import OnlineForms
@@ -19,13 +19,18 @@ class Sweep:
     reductions: list[Reduction] = field(default_factory=list)  # along the row
     column_sums: list[Instruction] = field(default_factory=list)  # over rows alone
     segment_sums: list[Instruction] = field(default_factory=list)  # over a part of the row
+    tile_sums: list[Instruction] = field(default_factory=list)  # over the steps alone
     stores: list[Instruction] = field(default_factory=list)  # results that have columns
 
     @property
     def inputs(self) -> list[Instruction]:
         """The values that each block of columns has to compute."""
         summed = [value for reduction in self.reductions for value in reduction.inputs]
-        return [*summed, *(reduce.operands[0] for reduce in self.column_sums + self.segment_sums), *self.stores]
+        return [
+            *summed,
+            *(reduce.operands[0] for reduce in self.column_sums + self.segment_sums + self.tile_sums),
+            *self.stores,
+        ]
 
     @property
     def purpose(self) -> str:
@@ -59,7 +64,9 @@ class LoopPlan:
         self.sweeps: list[Sweep] = []
         self._forms = OnlineForms(self.level, self.has_columns, moves_roundings=bool(self.contractions))
         for value in region.body.instructions:
-            if value.opcode == "reduce":
+            if value.opcode == "reduce" and not self._is_looped(value):
+                self._plan_other_sum(value)
+            elif value.opcode == "reduce":
                 self._plan_reduction(Reduction.as_written(value, value.operands[0]), frozenset({ROW}))
             elif (contraction := self.contractions.get(value)) and not contraction.is_inner:
                 self._plan_reduction(Reduction.as_written(value, contraction.lhs), frozenset({ROW, contraction.free}))
@@ -68,7 +75,8 @@ class LoopPlan:
                 self.level[value] = max((self.level[operand] for operand in value.operands), default=0)
         # Nothing in the region waits for these, so each can join a sweep that reads its inputs anyway.
         for result in region.body.results:
-            if region.keeps_columns(result) and self.partial_reduction(result) is None:
+            is_summed = self.partial_reduction(result) or region.is_tile_sum(_unrounded(result))
+            if region.keeps_columns(result) and not is_summed:
                 self._cheapest_sweep([result]).stores.append(result)
         for reduce, reduction in self.reductions.items():
             if region.is_column_sum(reduce):
@@ -82,19 +90,24 @@ class LoopPlan:
     def column_sums(self) -> list[Instruction]:
         return [reduce for sweep in self.sweeps for reduce in sweep.column_sums]
 
+    @property
+    def stores_tiles(self) -> bool:
+        """Whether the results are tiles of scores, so that the programs of a row have nothing to merge."""
+        return bool(self.contractions) and any(sweep.tile_sums or sweep.stores for sweep in self.sweeps)
+
     def has_columns(self, value: Instruction) -> bool:
         return COLUMN in self.spans[value]
 
     def partial_reduction(self, result: Instruction) -> Instruction | None:
         """The partial reduction that this result is, but for its final rounding."""
-        reduce = result.operands[0] if result.implied_rounding else result
-        return reduce if self.region.is_partial(reduce) else None
+        return reduce if self.region.is_partial(reduce := _unrounded(result)) else None
 
     def dependencies(self, value: Instruction) -> tuple[Instruction, ...]:
         """What is read, in the same tile, to produce a value. For a reduction that is once its sweep is over."""
         if value in self.reductions:
             return self.reductions[value].statistics + (value.operands[1:] if value.opcode == "reduce" else ())
-        return () if value in self.contractions else value.operands
+        is_summed = value.opcode == "reduce" and not self.region.is_partial(value)  # in a frame of its own
+        return () if value in self.contractions or is_summed else value.operands
 
     def needed_for(self, values: Iterable[Instruction]) -> list[Instruction]:
         return list(post_order(values, self.dependencies))
@@ -102,8 +115,21 @@ class LoopPlan:
     def _spans_of(self, value: Instruction) -> frozenset[str]:
         if value in self.contractions:
             return frozenset({ROW, COLUMN})
-        own = frozenset(digit.axis for digit in self.region.indices_read(value) if not self.rows.is_shared(digit))
+        own = frozenset(digit.axis for digit in self.region.indices_read(value) if not self.rows.is_shared(digit)) - {
+            STEP
+        }
         return own.union(*(self.spans[operand] for operand in value.operands))
+
+    def _is_looped(self, reduce: Instruction) -> bool:
+        has_columns = self.region.keeps_columns(reduce.operands[0]) or not self.contractions
+        return has_columns and not self.region.is_tile_sum(reduce)
+
+    def _plan_other_sum(self, reduce: Instruction) -> None:
+        """One over the steps, over a head, or over the rows of a dot's result."""
+        operand, removed = reduce.operands[0], {digit.axis for digit in self.region.removed_digits(reduce)}
+        self.spans[reduce], self.level[reduce] = self.spans[operand] - (removed - {ROW}), self.level[operand]
+        if self.region.is_tile_sum(reduce):
+            self._sweep(self.level[operand]).tile_sums.append(reduce)
 
     def _plan_reduction(self, written: Reduction, spans: frozenset[str]) -> None:
         value = written.instruction
@@ -128,7 +154,7 @@ class LoopPlan:
                 form.inputs
             ) == index:
                 return form
-        linear = self._forms.linear_sum(written) if latest and value.opcode == "reduce" else None
+        linear = self._forms.linear_sum(written) if latest and not self.contractions else None
         return linear if linear and self._reads(self._sweep(self._earliest(linear.inputs)), linear.inputs) else None
 
     def _pick(self, written: Reduction) -> Pick | None:
@@ -166,3 +192,7 @@ class LoopPlan:
     def _sweep(self, index: int) -> Sweep:
         self.sweeps += [Sweep() for _ in range(index + 1 - len(self.sweeps))]
         return self.sweeps[index]
+
+
+def _unrounded(result: Instruction) -> Instruction:
+    return result.operands[0] if result.implied_rounding else result

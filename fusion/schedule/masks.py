@@ -1,10 +1,11 @@
 """The conditions that rule keys out, and that a kernel can decide for a whole block before it loads the block."""
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from fusion.hlo import dtypes, opcodes, reducers
-from fusion.hlo.ir import Instruction, post_order
+from fusion.hlo.ir import Instruction, past_views, post_order
 from fusion.hlo.literals import uniform_value
 from fusion.region.axes import COLUMN, ROW
 from fusion.schedule import intervals
@@ -13,7 +14,15 @@ from fusion.schedule.reductions import OnlineSum
 
 HIGHEST_FILL = -0.99e9  # -1e9, also once it is rounded to bf16
 _HIGHEST_SCALED_FILL = -1e7  # what a scale applied after the mask may make of it
-_MODERATE = 1e5
+_MODERATE, _LARGEST_WEIGHT = 1e5, 3e38
+
+
+class Guard(NamedTuple):
+    """Blocks are skipped only where this value of the query lies between the bounds."""
+
+    value: Instruction
+    low: float = -math.inf
+    high: float = math.inf
 
 
 class Mask(NamedTuple):
@@ -22,6 +31,8 @@ class Mask(NamedTuple):
     condition: Instruction
     hides_when: bool
     fill: float  # about the most that a hidden score can be
+    # The backward pass loads its max. A row whose max is as low as the fill has weight on the hidden keys too.
+    guards: tuple[Guard, ...] = ()
 
 
 class _Range(NamedTuple):
@@ -40,22 +51,55 @@ _UNKNOWN, _ANYTHING = _Range(0, 0), _Range(-math.inf, math.inf)
 
 
 def find_masks(plan: LoopPlan) -> list[Mask]:
-    """Skipping assumes finite inputs, so only a flash attention that takes one sweep gets any masks."""
-    if len(plan.sweeps) > 1 or not any(isinstance(plan.reductions.get(dot), OnlineSum) for dot in plan.contractions):
+    """Skipping assumes finite inputs, so only flash attention gets any masks: one online sweep, or a backward pass."""
+    if not plan.region.inner_dots:
         return []
     bounded, masks = _bounded_values(plan), list[Mask]()
+    is_online = len(plan.sweeps) == 1 and any(isinstance(each, OnlineSum) for each in plan.reductions.values())
+    guards = () if is_online else _guards(plan)
+    if not is_online and not (guards and bounded.issuperset(guard.value for guard in guards)):
+        return []
 
     def unless_a_mask(value: Instruction) -> tuple[Instruction, ...]:
         if value in bounded and value.shape.dtype == "pred" and plan.has_columns(value):
             for outcome in (False, True):
-                if (fill := _fill(plan, value, outcome)) is not None:
-                    masks.append(Mask(value, outcome, fill))
+                if (fill := _fill(plan, value, outcome, bool(guards))) is not None:
+                    masks.append(Mask(value, outcome, fill, guards))
                     return ()
         return () if value in plan.contractions or not plan.has_columns(value) else value.operands
 
-    for _ in post_order(plan.sweeps[0].inputs, unless_a_mask):
+    for _ in post_order((value for sweep in plan.sweeps for value in sweep.inputs), unless_a_mask):
         pass
     return masks
+
+
+def _guards(plan: LoopPlan) -> tuple[Guard, ...]:
+    """What has to hold of the loaded statistics for `exp(fill - max) / sum` to be zero."""
+
+    def is_mixed(value: Instruction) -> bool:
+        return plan.spans[value] == {ROW, COLUMN}
+
+    def statistics(values: Iterable[Instruction], opcode: str, places: slice) -> list[Instruction]:
+        operands = (
+            past_views(operand) for value in values if value.opcode == opcode for operand in value.operands[places]
+        )
+        return [operand for operand in operands if not is_mixed(operand) and plan.region.digits_behind([operand])]
+
+    mixed = [value for value in plan.spans if is_mixed(value) and value.shape.dtype in dtypes.FLOATS]
+    exponentials = [value for value in mixed if value.opcode in opcodes.EXPONENTIALS]
+    in_exponents = set(post_order(exponentials, lambda v: v.operands if is_mixed(v) and v.opcode != "dot" else ()))
+    inside, outside = ([value for value in mixed if (value in in_exponents) == side] for side in (True, False))
+    if not (shifts := statistics(inside, "subtract", slice(1, 2))):
+        return ()
+    of_the_query = {plan.spans[shift] for shift in shifts}
+    guards = [Guard(shift, low=_HIGHEST_SCALED_FILL / 2) for shift in shifts]
+    guards += [Guard(each, high=-_HIGHEST_SCALED_FILL / 2) for each in statistics(inside, "add", slice(2))]
+    guards += [Guard(each, low=0.0) for each in statistics(outside, "divide", slice(1, 2))]
+    weights = statistics(
+        (value for value in outside if any(o in exponentials for o in value.operands)), "multiply", slice(2)
+    )
+    guards += [Guard(each, high=_LARGEST_WEIGHT) for each in weights]  # such as the reciprocal of a sum
+    return tuple(dict.fromkeys(guard for guard in guards if plan.spans[guard.value] in of_the_query))
 
 
 def _bounded_values(plan: LoopPlan) -> set[Instruction]:
@@ -82,15 +126,23 @@ def _has_bounds_rule(value: Instruction) -> bool:
     return value.opcode in opcodes.VIEWS or value.opcode in ("compare", "copy", "select", *rules)
 
 
-def _fill(plan: LoopPlan, condition: Instruction, outcome: bool) -> float | None:
+def _fill(plan: LoopPlan, condition: Instruction, outcome: bool, is_guarded: bool) -> float | None:
     """The scores where the condition has this outcome, if no reduction would notice those keys."""
     ranges = {condition: _Range(outcome, outcome, True)}
     for value in plan.region.body.instructions:
         if value not in ranges:
-            ranges[value] = _range(value, [ranges[operand] for operand in value.operands])
+            operands = [ranges[operand] for operand in value.operands]
+            underflows = (
+                is_guarded and value.opcode in opcodes.EXPONENTIALS and operands[0].high <= _HIGHEST_SCALED_FILL
+            )
+            ranges[value] = _exactly(0) if underflows else _range(value, operands, is_guarded)
     if not any(each.high <= HIGHEST_FILL and plan.has_columns(value) for value, each in ranges.items()):
         return None
-    fills, reductions = [], plan.sweeps[0].reductions
+    sums = [reduce for sweep in plan.sweeps for reduce in sweep.tile_sums]
+    tiles = [*(reduce.operands[0] for reduce in sums), *(value for sweep in plan.sweeps for value in sweep.stores)]
+    if any(ranges[tile].value != 0 for tile in tiles) or any(reducers.combiner(reduce) != "add" for reduce in sums):
+        return None
+    fills, reductions = [-math.inf], [reduction for sweep in plan.sweeps for reduction in sweep.reductions]
     running_maxima = {each.running_max for each in reductions if isinstance(each, OnlineSum)}
     for reduction in reductions:
         value, summand = reduction.instruction, ranges[reduction.summand]
@@ -103,7 +155,8 @@ def _fill(plan: LoopPlan, condition: Instruction, outcome: bool) -> float | None
     return max(fills) if all(fill <= _HIGHEST_SCALED_FILL for fill in fills) else None
 
 
-def _range(value: Instruction, operands: list[_Range]) -> _Range:
+def _range(value: Instruction, operands: list[_Range], absorbs: bool) -> _Range:
+    """With `absorbs`, zero times anything of moderate size is zero, as is zero divided by it."""
     opcode, known = value.opcode, [operand.value for operand in operands]
     if opcode == "constant":
         return _exactly(uniform_value(value) or 0)
@@ -115,6 +168,9 @@ def _range(value: Instruction, operands: list[_Range]) -> _Range:
         a, b = operands[1:]
         either = _Range(min(a.low, b.low), max(a.high, b.high), a.is_exact and b.is_exact)
         return either if known[0] is None else a if known[0] else b
+    has_zero_factor = 0 in (known if opcode == "multiply" else known[:1] if opcode == "divide" else [])
+    if absorbs and has_zero_factor and all(abs(edge) < _MODERATE for each in operands for edge in each[:2]):
+        return _exactly(0)
     if value.shape.dtype == "pred":
         return _truth(value, known)
     # Zero and one are what masks are made of, and no type rounds or wraps them.

@@ -49,7 +49,7 @@ class OnlineForms:
                 core = scaled
             else:
                 return None
-        difference, scale = (core, 1.0) if core.opcode == "subtract" else _peel_scale(core.operands[0])
+        difference, scale = (core, 1.0) if core.opcode == "subtract" else peel_scale(core.operands[0])
         values, shifts = self._peel_shifts(difference, sweep)
         running_max = _max_behind(shifts[0], others) if shifts else None
         if running_max is None or self._level[values] > sweep:
@@ -78,6 +78,7 @@ class OnlineForms:
             deferred=deferred,
             dropped=tuple(dropped),
             is_weighted=bool(weights),
+            conditions=tuple(s.instruction.operands[0] for s in steps if s not in deferred and _masks_to_zero(s)),
             rounds_to_f16="f16" in passed,
             is_shifted_by_max=is_own_max and _past_guards(shifts[0]) is running_max,
         )
@@ -140,6 +141,10 @@ class OnlineForms:
         return [Term(a.negated != b.negated, a.values + b.values, a.scales + b.scales) for a in left for b in right]
 
 
+def _masks_to_zero(step: Step) -> bool:
+    return step.instruction.opcode == "select" and step.scaled is step.instruction.operands[1]
+
+
 def _negated(terms: list[Term]) -> list[Term]:
     return [term._replace(negated=not term.negated) for term in terms]
 
@@ -159,7 +164,7 @@ def _squared(value: Instruction) -> Instruction | None:
     return value.operands[0] if is_product or is_power else None
 
 
-def _peel_scale(value: Instruction) -> tuple[Instruction, float]:
+def peel_scale(value: Instruction) -> tuple[Instruction, float]:
     """`value` as something times a positive constant, such as a temperature."""
     value = _unrounded(value)
     for opcode, position in (("multiply", 0), ("multiply", 1), ("divide", 1)):

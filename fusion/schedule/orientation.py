@@ -8,9 +8,11 @@ import math
 from itertools import pairwise
 
 from fusion.hlo.ir import Instruction, post_order
-from fusion.region.axes import COLUMN, ROW, WIDTH, Digit, Digits, flatten
+from fusion.region.axes import COLUMN, ROW, STEP, WIDTH, Digit, Digits, extent, flatten, overlap, partition
 from fusion.region.copies import with_digits
 from fusion.region.region import Region
+
+_LEAST_TILE_OF_QUERIES = 16
 
 
 def oriented(region: Region) -> Region:
@@ -21,19 +23,12 @@ def oriented(region: Region) -> Region:
         return region
     removed = region.removed_digits(leader)
     spanned = dict.fromkeys(digit.axis for digits in region.map_of(tile_operand(region, leader)) for digit in digits)
-    removes_the_columns = {d.axis for d in removed} <= {COLUMN} and _size(removed) == region.space.columns
-    if removes_the_columns and spanned.keys() <= {ROW, COLUMN}:
+    removes_the_columns = extent([removed], COLUMN) == region.space.columns and spanned.keys() <= {ROW, COLUMN}
+    if removes_the_columns and (leader.opcode == "reduce" or _size(removed) == region.space.columns):
         return region
-    places: dict[Digit, Digit] = {}  # of each stretch of the old axes
-    sizes = {ROW: 1, COLUMN: 1}
-    for axis in sorted(spanned, key=lambda axis: axis != ROW)[::-1]:
-        edges = {edge for d in removed if d.axis == axis for edge in (d.stride, d.stride * d.size)}
-        for low, high in pairwise(sorted({1, region.axes[axis], *edges})):
-            is_removed = any(d.axis == axis and d.stride <= low < d.stride * d.size for d in removed)
-            role = COLUMN if is_removed else ROW
-            places[Digit(axis, high // low, low)] = Digit(role, high // low, sizes[role])
-            sizes[role] *= high // low
-    return with_digits(region, lambda digit: _moved(digit, places) if digit.axis in spanned else (digit,))
+    if leader.opcode == "reduce" and region.inner_dots:
+        return _for_a_sum_of_scores(region, removed)
+    return _regrouped(region, list(spanned), removed, COLUMN)
 
 
 def tile_operand(region: Region, reduction: Instruction) -> Instruction:
@@ -46,15 +41,41 @@ def tile_operand(region: Region, reduction: Instruction) -> Instruction:
 
 
 def _leading_reduction(region: Region) -> Instruction | None:
-    """The last dot, else the first `reduce` that the region goes on computing with, else the first `reduce`."""
-    if region.contractions:
-        return region.contractions[-1]
+    """The last outer dot, else the first `reduce` that the region goes on computing with, else the first `reduce`."""
+    if outer := [dot for dot in region.contractions if dot not in region.inner_dots]:
+        return outer[-1]
     users = region.body.users()
 
     def is_final(value: Instruction) -> bool:
         return all(user.opcode == "tuple" or (user.implied_rounding and is_final(user)) for user in users[value])
 
     return min((value for value in region.body.instructions if value.opcode == "reduce"), key=is_final, default=None)
+
+
+def _for_a_sum_of_scores(region: Region, removed: Digits) -> Region:
+    """A sum over rows. A loop over columns can take only queries that read the same keys, so others are steps."""
+    if not removed or any(digit.axis != ROW for digit in removed):
+        return region
+    keys = (operand for dot in region.inner_dots for operand in dot.operands if region.keeps_columns(operand))
+    queries = partition((Digit(ROW, region.space.rows),), region.digits_behind(keys))[1]
+    summed, kept = partition(queries, removed)
+    if summed and _size(kept) < _LEAST_TILE_OF_QUERIES:
+        return _regrouped(region, [ROW, COLUMN], summed, COLUMN)
+    return _regrouped(region, [ROW], removed, STEP)
+
+
+def _regrouped(region: Region, axes: list[str], chosen: Digits, role: str) -> Region:
+    """The `chosen` digits of these axes make the axis `role`, and the others make the rows."""
+    places: dict[Digit, Digit] = {}  # of each stretch of the old axes
+    sizes = {ROW: 1, role: 1}
+    for axis in sorted(axes, key=lambda axis: axis != ROW)[::-1]:
+        edges = {edge for d in chosen if d.axis == axis for edge in (d.stride, d.stride * d.size)}
+        for low, high in pairwise(sorted({1, region.axes[axis], *edges})):
+            stretch = Digit(axis, high // low, low)
+            new_axis = role if any(overlap(stretch, digit) for digit in chosen) else ROW
+            places[stretch] = Digit(new_axis, stretch.size, sizes[new_axis])
+            sizes[new_axis] *= stretch.size
+    return with_digits(region, lambda digit: _moved(digit, places) if digit.axis in axes else (digit,))
 
 
 def _moved(digit: Digit, places: dict[Digit, Digit]) -> Digits:

@@ -1,6 +1,6 @@
 """A schedule as text, for people to read."""
 
-from fusion.region.axes import COLUMN, ROW, WIDTH
+from fusion.region.axes import COLUMN, ROW, STEP, WIDTH
 from fusion.region.printer import print_digits
 from fusion.schedule.reductions import CentredSquares, LinearSum, OnlineSum, Pick, Reduction
 from fusion.schedule.schedule import Schedule
@@ -24,6 +24,7 @@ def print_schedule(schedule: Schedule) -> str:
         + (f" that share {print_digits(loops.rows.shared, region)}" if loops.rows.shared else ""),
         f"axis {COLUMN}={schedule.length}: {looped[schedule.kind]}, in blocks of {tile.columns}",
     ]
+    lines += [f"axis {STEP}={region.axes[STEP]}: loop, inside each block"] if STEP in region.axes else []
     heads = {axis for each in loops.contractions.values() for axis in (each.summed, each.free)} - {COLUMN}
     for axis in sorted(heads):
         role = f"grid, in blocks of {tile.width}" if axis == WIDTH and tile.width else "held whole"
@@ -33,6 +34,7 @@ def print_schedule(schedule: Schedule) -> str:
         lines.append(f"sweep {number}:")
         lines += [f"    {_text(reduction)}" for reduction in sweep.reductions]
         lines += [f"    store partial results of %{reduce.name}" for reduce in sweep.column_sums + sweep.segment_sums]
+        lines += [f"    reduce %{reduce.name} over the steps, and store it" for reduce in sweep.tile_sums]
         lines += [f"    store %{result.name}" for result in sweep.stores]
     lines += [f"skip blocks where %{mask.condition.name} is all {mask.hides_when}" for mask in schedule.masks]
     lines += [f"tile {each.rows}x{each.columns}, {each.warps} warps, {each.stages} stages" for each in schedule.tiles]

@@ -52,6 +52,7 @@ class OnlineSum(Reduction):
     deferred: tuple[Step, ...]  # the steps that need a statistic, innermost first
     dropped: tuple[Step, ...]  # roundings that the user did not write
     is_weighted: bool  # by anything but statistics
+    conditions: tuple[Instruction, ...]  # the masks outside which a term is set to zero
     rounds_to_f16: bool
     is_shifted_by_max: bool  # whether the first shift is the max of these very values
 

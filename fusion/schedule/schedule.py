@@ -102,7 +102,7 @@ class Schedule:
         """How many partial results the kernel leaves for each element of a reduction."""
         rows, columns = self.region.reduced_digits(reduce)
         count = extent([rows], ROW)
-        if not columns:
+        if self.region.is_column_sum(reduce):
             return self._row_groups(self.tiles[0]) * count // self.region.space.rows
         return count * columns[0].size // self.segment(columns[0]) if self.region.keeps_columns(reduce) else count
 

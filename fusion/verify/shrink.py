@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from fusion.hlo.convolutions import Convolution, Labelled, window_text
 from fusion.match.convolutions import operand_maps
-from fusion.region.axes import COLUMN, ROW, Digit
+from fusion.region.axes import COLUMN, ROW, STEP, Digit
 from fusion.region.copies import resized
 from fusion.region.factors import Factors
 from fusion.region.region import Region
@@ -48,6 +48,7 @@ def _with_fewer_rows(region: Region, most_rows: int) -> Region:
 def _with_shorter_axes(region: Region, rows: RowDigits) -> Region:
     """To two of each batch and head axis, and fewer queries and keys. A ragged length stays ragged."""
     factors, sizes = Factors(region), dict[Digit, int]()
+    sizes |= {factor: 2 for factor in factors.resizable if factor.axis == STEP}
     for axis in (ROW, COLUMN):
         along = [factor for factor in sorted(factors.resizable) if factor.axis == axis]
         sizes |= {factor: 2 for factor in along if factor.size > 2}

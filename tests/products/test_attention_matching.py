@@ -57,9 +57,6 @@ def in_three_passes(q, k, v):
         (returning("probabilities"), "used-elsewhere", "the probabilities"),
         (returning("scores"), "used-elsewhere", "the scores"),
         (returning("mean"), "used-elsewhere", "the probabilities"),
-        (returning("another product"), "used-elsewhere", "the probabilities"),
-        (jax.value_and_grad(total, (0, 1, 2)), "used-elsewhere", "backward pass"),
-        (jax.value_and_grad(total, 2), "used-elsewhere", "backward pass"),
         (values_from_the_max, "outside-dependency", "may have to wait"),
         (expected_score, "outside-dependency", "may have to wait"),
         (in_three_passes, "unsupported-op", "dot_tf32_tf32_f32_x3"),
@@ -72,9 +69,21 @@ def test_the_row_fusion_is_kept_with_a_reason(function, code, words):
         assert words in str(report) and words in report.to_html()
 
 
-def test_a_gradient_of_the_queries_alone_is_not_attention():
-    for report in reports(jax.grad(total), *ARGUMENTS):
-        assert report.fusions and "attention" not in {entry.pattern for entry in report.fusions}
+@pytest.mark.parametrize(
+    ("function", "patterns"),
+    [
+        (returning("another product"), ["attention"]),
+        (partial(attend, weights=partial(nn.softmax, axis=-2)), ["attention"] * 2),
+        (jax.grad(total), ["attention", "attention-backward"]),
+        (jax.value_and_grad(total, 2), ["attention", "attention-backward"]),
+        (jax.value_and_grad(total, (0, 1, 2)), ["attention", "attention-backward", "attention-backward"]),
+    ],
+)
+def test_every_dot_that_reads_the_scores_gets_a_kernel(function, patterns):
+    for report in reports(function, *ARGUMENTS):
+        assert [entry.pattern for entry in report.fusions] == patterns
+    results = fusion.jit(function, interpret=True, strict=True)(*ARGUMENTS)
+    assert worst_share(results, module_of(function, *ARGUMENTS), ARGUMENTS) <= 1
 
 
 def test_the_gradient_of_a_loss_is_not_mistaken_for_attention():
@@ -91,8 +100,8 @@ def test_a_head_above_256_is_refused(shapes):
 
 @pytest.mark.parametrize(
     "weights",
-    [partial(nn.softmax, axis=-2), partial(nn.softmax, axis=1), nn.standardize],
-    ids=["queries", "heads", "norm"],
+    [partial(nn.softmax, axis=1), nn.standardize],
+    ids=["heads", "norm"],
 )
 def test_a_look_alike_is_not_attention(weights):
     function, arguments = partial(attend, weights=weights), Program(attend, heads(20, 20)).arguments(f32)
@@ -108,10 +117,10 @@ def test_attention_can_be_turned_off():
     assert [opcodes.count("dot") for opcodes in outside] == [0, 2]
 
 
-def test_the_forward_pass_of_a_rematerialised_step_fuses():
+def test_both_forward_passes_of_a_rematerialised_step_fuse():
     step = jax.value_and_grad(lambda *qkv: jnp.sin(jax.checkpoint(attend)(*qkv)).sum(), (0, 1, 2))
     for report in reports(step, *ARGUMENTS):
-        assert [entry.pattern for entry in report.fusions].count("attention") == 1
+        assert [entry.pattern for entry in report.fusions].count("attention") == 2
 
 
 def test_a_norm_of_the_queries_keeps_its_own_kernel():

@@ -1,0 +1,133 @@
+"""Finding the gradient through a softmax's max, which is zero if the result does not depend on that shift.
+
+Without `stop_gradient`, JAX routes a cotangent to the scores that equal their row's max. A kernel that recomputes the
+scores might find none that does, and would divide by a count of 0. So the term has to go, and it may go only if it is
+zero as a rational function of its inputs. That is tested at random points of a large prime field, on a few columns:
+by the Schwartz-Zippel lemma, a function that is not zero passes with a chance of about 1e-50.
+"""
+
+import math
+import random
+from fractions import Fraction
+from functools import reduce
+
+from fusion.hlo import dtypes, opcodes, reducers
+from fusion.hlo.ir import Instruction, past_converts, post_order
+from fusion.hlo.literals import splat_value
+from fusion.match.roles import Use, elementwise_uses
+from fusion.match.scores import Scores
+from fusion.region.axes import ROW, AxisMap, axis_sizes, before_view, laid_over
+
+_PRIME = 2**61 - 1
+_TRIALS, _DEEPEST = 3, 80
+
+Point = dict[str, int]  # an index along each axis but the rows
+
+
+def tests_for_the_max(scores: Scores) -> list[Instruction]:
+    """The wide comparisons of the scores with their max."""
+    maxima = {value for value in scores.statistics if reducers.combiner(value) == "maximum"}
+    tests = (value for value in scores.maps if value.opcode == "compare")
+    return [test for test in tests if not maxima.isdisjoint(map(past_converts, test.operands))]
+
+
+def vanishing_terms(scores: Scores) -> dict[Instruction, Use]:
+    """For each wide sum that adds such a term and nothing with it, its other operand."""
+    if not (tests := tests_for_the_max(scores)):
+        return {}
+    users, found = scores.roles.graph.users, {}
+
+    def readers(value: Instruction) -> list[Instruction]:
+        return [] if value.opcode == "add" else [user for user in users[value] if user in scores.wide]
+
+    tested = set(post_order(tests, readers))
+    for total in (value for value in tested if value.opcode == "add"):
+        for term, other in (scores.uses_of(total), scores.uses_of(total)[::-1]):
+            if term[0] in tested and all(_Trial(scores, seed).is_zero(term) for seed in range(_TRIALS)):
+                found[total] = other
+    return found
+
+
+class _Trial:
+    """Evaluates a use in the field. What is not rational, such as an exponential, is an unknown with a random value."""
+
+    def __init__(self, scores: Scores, seed: int) -> None:
+        self._scores, self._random = scores, random.Random(seed)
+        maps = [axis_map for value in scores.maps for _, axis_map in scores.uses_of(value)]
+        self._lengths = axis_sizes(maps)
+        # The axes get other lengths in each trial, so that no identity can depend on one.
+        self._sizes = {axis: self._random.randrange(2, 6) for axis in sorted(self._lengths) if axis != ROW}
+        self._known: dict[tuple[Use, tuple[int, ...]], int] = {}
+
+    def is_zero(self, use: Use) -> bool:
+        return self._value(use, dict.fromkeys(self._sizes, 0), _DEEPEST) == 0
+
+    def _value(self, use: Use, point: Point, depth: int) -> int:
+        key = use, tuple(point[axis] for axis in sorted(_axes(use[1])))
+        if key not in self._known:
+            value = self._computed(use, point, depth - 1) if depth else None
+            self._known[key] = self._random.randrange(1, _PRIME) if value is None else value % _PRIME
+        return self._known[key]
+
+    def _computed(self, use: Use, point: Point, depth: int) -> int | None:
+        value, opcode = use[0], use[0].opcode
+        if (number := splat_value(value)) is not None:
+            return _in_field(Fraction(number)) if math.isfinite(number) else None
+        if value.shape.dtype not in dtypes.FLOATS or (uses := self._inputs(use)) is None:
+            return None
+        if opcode in ("dot", "reduce"):
+            factors, points = uses if opcode == "dot" else uses[:1], [point]
+            for axis in _axes(uses[0][1]) - _axes(use[1]):
+                points = [each | {axis: index} for each in points for index in range(self._sizes[axis])]
+            return sum(math.prod(self._value(factor, each, depth) for factor in factors) for each in points)
+        x, *others = (self._value(operand, point, depth) for operand in uses)
+        match opcode:
+            case "add" | "multiply":
+                return reduce(int.__add__ if opcode == "add" else int.__mul__, others, x)
+            case "subtract":
+                return x - others[0]
+            case "negate":
+                return -x
+            case "divide":
+                return x * pow(others[0], -1, _PRIME) if others[0] else None
+            case "power":
+                exponent = splat_value(value.operands[1])
+                return pow(x, int(exponent or 0), _PRIME) if x and exponent in range(-8, 9) else None
+            case "select":
+                return x * others[0] + (1 - x) * others[1]
+        return x
+
+    def _inputs(self, use: Use) -> list[Use] | None:
+        (value, axis_map), scores = use, self._scores
+        if value.opcode in opcodes.VIEWS:
+            earlier = before_view(value, axis_map)
+            return None if earlier is None else [(value.operands[0], earlier)]
+        if value.opcode in ("add", "subtract", "multiply", "divide", "negate", "power", "select", "convert", "copy"):
+            return elementwise_uses(value, axis_map)
+        is_sum = (
+            reducers.combiner(value) == "add" and reducers.starts_neutral(value) if value.opcode == "reduce" else False
+        )
+        if (is_sum or value.opcode == "dot") and scores.maps.get(value) == axis_map:
+            uses = scores.uses_of(value)
+            return uses if scores.space.covers_rows(axis_map) else None
+        return self._summed_head(value, axis_map) if is_sum and value not in scores.maps else None
+
+    def _summed_head(self, total: Instruction, axis_map: AxisMap) -> list[Use] | None:
+        """Where the division comes after the second dot, the sum's cotangent is a sum over the head of `dO * O`."""
+        operand, scores = total.operands[0], self._scores
+        dims = [operand.shape.dims[axis] for axis in sorted(total.dimensions)]
+        heads = (axis for dot in scores.outer for axis in _axes(scores.maps[dot]) - _axes(axis_map))
+        if (head := next((axis for axis in heads if self._lengths[axis] == math.prod(dims)), None)) is None:
+            return None
+        kept, summed = iter(axis_map), iter(laid_over(head, dims))
+        return [
+            (operand, tuple(next(summed if axis in total.dimensions else kept) for axis in range(operand.shape.rank)))
+        ]
+
+
+def _axes(axis_map: AxisMap) -> set[str]:
+    return {digit.axis for digits in axis_map for digit in digits} - {ROW}
+
+
+def _in_field(number: Fraction) -> int:
+    return number.numerator * pow(number.denominator, -1, _PRIME)
