@@ -13,7 +13,7 @@ import numpy as np
 import fusion
 from benchmarks.workloads import Workload
 from fusion.bench.absent_gpu import compile_for_h100
-from fusion.bench.timing import rotation, time_calls, time_function
+from fusion.bench.timing import on_one_clock, rotation, time_calls, time_function
 from fusion.bench.xla_traffic import Cost, compiled_cost
 
 SIDES = ("jax.jit", "fusion.jit")
@@ -57,6 +57,30 @@ def time(workload: Workload, interpret: bool = False) -> dict[str, Any]:
         "ours": time_function(ours, arguments)._asdict(),
         "xla": time_function(xla, arguments)._asdict(),
         "floor": workload.floor,
+        "error": float(np.max([error for error, _ in checks])),
+        "wrong": not all(is_right for _, is_right in checks),
+    }
+
+
+def time_chunked(workload: Workload, limit: int, interpret: bool = False) -> dict[str, Any]:
+    """`fusion.jit` with `max_intermediate_bytes`, beside `fusion.jit` without it. Raises unless there is a loop."""
+    arguments, jit = (
+        random_arguments(workload),
+        partial(fusion.jit, workload.function, strict=True, interpret=interpret),
+    )
+    limited = jit(max_intermediate_bytes=limit)
+    [loop] = limited.explain(*arguments).chunked
+    chunked, whole = (jitted.lower(*arguments).compile() for jitted in (limited, jit()))
+    want = jax.jit(workload.function)(*arguments)
+    checks = [_check(workload, arguments, chunked(*arguments), want) for _ in range(2)]
+    (chunked_seconds, whole_seconds), clock = on_one_clock([time_function(f, arguments) for f in (chunked, whole)])
+    return {
+        "chunks": loop.chunks,
+        "chunked, ms": 1e3 * chunked_seconds,
+        "whole, ms": 1e3 * whole_seconds,
+        "clock": clock,
+        "chunked scratch, GB": chunked.memory_analysis().temp_size_in_bytes / 1e9,
+        "whole scratch, GB": whole.memory_analysis().temp_size_in_bytes / 1e9,
         "error": float(np.max([error for error, _ in checks])),
         "wrong": not all(is_right for _, is_right in checks),
     }

@@ -53,6 +53,7 @@ def all_steps(tiny: bool) -> list[Step]:
         main,
         *timed.pop("blocks"),
         *timed.pop("steps"),
+        *_chunked(tiny),
         Step(COPY, "bandwidth", partial(measure.time_copy, 2**12 if tiny else 2**30)),
         *timed.pop("rows"),
         *timed.pop("attention-backward"),
@@ -97,13 +98,19 @@ def _timed(table: str, workloads: Sequence[Workload], tiny: bool) -> Iterator[St
     return (Step(table, w.name, partial(_measure, "time", table, w.name, tiny, interpret=tiny)) for w in workloads)
 
 
+def _chunked(tiny: bool) -> Iterator[Step]:
+    for name, limit in (("1 GiB", 2**8 if tiny else 2**30), ("256 MiB", 2**7 if tiny else 2**28)):
+        run = partial(_measure, "time_chunked", "steps", "language head", tiny, limit=limit, interpret=tiny)
+        yield Step("chunked loss", f"language head under {name}", run)
+
+
 def _rivals(rival: str, measurement: str, has_twin: Callable[[Workload], object], tiny: bool) -> Iterator[Step]:
     for table, workloads in SUITES.items():
         for workload in filter(has_twin, workloads):
             yield Step(table, workload.name, partial(_measure, measurement, table, workload.name, tiny), rival)
 
 
-def _measure(measurement: str, table: str, name: str, tiny: bool, **options: bool) -> dict[str, Any]:
+def _measure(measurement: str, table: str, name: str, tiny: bool, **options: int) -> dict[str, Any]:
     """Takes the workload by name, because JAX's transformed functions cannot be pickled."""
     if measurement == "time_torch":
         os.environ.update(_SHARE_MEMORY)  # in time, since each rival starts in a new process

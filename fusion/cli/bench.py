@@ -3,11 +3,10 @@
 import argparse
 import json
 
-from fusion.cli.common import add_file, chosen_device, chosen_scope
+from fusion.cli.common import add_file, chosen_device, chosen_plan
 from fusion.cli.progress import with_progress
 from fusion.hlo.errors import FusionError
 from fusion.inputs.load import load
-from fusion.plan.pipeline import plan_module
 from fusion.report.report import SCHEMA, report_of
 from fusion.report.terminal import show
 
@@ -28,7 +27,7 @@ def run(arguments: argparse.Namespace) -> int:
         if problem := gpu.unknown_gpu():
             raise FusionError(f"{problem}; `--device h100` counts kernels and traffic without running them")
         device = chosen_device(arguments, gpu.attached_architecture())
-    plan = plan_module(module, device, scope=chosen_scope(arguments))
+    plan = chosen_plan(module, device, arguments)
     if not plan.fusions and not arguments.json:
         print("Nothing fuses, so there is nothing to compare; `fusion explain` says why.")
         return 0

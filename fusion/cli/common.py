@@ -4,7 +4,11 @@ import argparse
 import sys
 
 from fusion.hlo.excerpt import printable
+from fusion.hlo.ir import Module
 from fusion.match.matcher import Scope
+from fusion.passes.chunks.limit import parse_limit
+from fusion.plan.pipeline import plan_module
+from fusion.plan.plan import FusionPlan
 from fusion.target.devices import Device, get_device
 
 CHECK_FAILED, BAD_INPUT = 1, 2  # exit statuses
@@ -18,10 +22,23 @@ def add_file(parser: argparse.ArgumentParser) -> None:
         "--no-attention", "--no_attention", dest="attention", action="store_false", help="leave attention's dots to XLA"
     )
     parser.add_argument("--convolutions", action="store_true", help="fuse channels-last convolutions too")
+    limit = "compute larger values, such as logits, in chunks of rows; a number of bytes, or a size such as 1GiB"
+    parser.add_argument("--max-intermediate-bytes", "--max_intermediate_bytes", metavar="SIZE", help=limit)
 
 
 def chosen_scope(arguments: argparse.Namespace) -> Scope:
-    return Scope(arguments.attention, arguments.convolutions)
+    return Scope(arguments.attention, arguments.convolutions, parse_limit(arguments.max_intermediate_bytes))
+
+
+def chosen_plan(module: Module, device: Device, arguments: argparse.Namespace) -> FusionPlan:
+    plan = plan_module(module, device, scope=chosen_scope(arguments))
+    print_warning(plan.chunking.problem())
+    return plan
+
+
+def print_warning(message: object) -> None:
+    if message:
+        print(printable(f"fusion: {message}"), file=sys.stderr)
 
 
 def chosen_device(arguments: argparse.Namespace, name: str | None = None) -> Device:

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from fusion.cli.common import add_file, chosen_device, chosen_scope
+from fusion.cli.common import add_file, chosen_device, chosen_plan
 from fusion.cli.files import check_outputs, write_file
 from fusion.cli.progress import with_progress
 from fusion.emit.emitter import emit_kernel
@@ -14,7 +14,6 @@ from fusion.hlo.errors import FusionError
 from fusion.inputs.load import load
 from fusion.kernel.lower import lower
 from fusion.kernel.printer import print_kernel
-from fusion.plan.pipeline import plan_module
 from fusion.plan.plan import Fusion
 from fusion.region.printer import print_region
 from fusion.schedule.printer import print_schedule
@@ -38,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     device = chosen_device(arguments)
-    fusions = plan_module(load(arguments.file), device, scope=chosen_scope(arguments)).fusions
+    fusions = chosen_plan(load(arguments.file), device, arguments).fusions
     if not fusions:
         print("Nothing fuses; `fusion explain` says why.", file=sys.stderr)
     compiled: dict[str, dict[str, str]] = {}  # identical layers compile once

@@ -3,10 +3,9 @@
 import argparse
 from functools import partial
 
-from fusion.cli.common import CHECK_FAILED, add_file, chosen_device, chosen_scope
+from fusion.cli.common import CHECK_FAILED, add_file, chosen_device, chosen_plan
 from fusion.cli.progress import with_progress
 from fusion.inputs.load import load
-from fusion.plan.pipeline import plan_module
 from fusion.report.report import compute_types, tanh_entries
 from fusion.target.tanh import LIBRARY
 
@@ -17,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     device = chosen_device(arguments)
-    plan = plan_module(load(arguments.file), device, scope=chosen_scope(arguments))
+    plan = chosen_plan(load(arguments.file), device, arguments)
     if not plan.fusions:
         print("Nothing fuses, so there is nothing to verify; `fusion explain` says why.")
         return 0

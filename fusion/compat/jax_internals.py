@@ -1,6 +1,6 @@
 """Every use of a private JAX name."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
@@ -77,6 +77,16 @@ def traced_like(equation: jex.JaxprEqn, function: Callable[..., Any]) -> jex.Clo
     with equation.ctx.manager, core.extend_axis_env_nd(manual), config._check_vma(varies):
         traced: jex.ClosedJaxpr = jax.make_jaxpr(function)(*avals)
     return traced
+
+
+def at_line_of(equation: jex.JaxprEqn | None) -> Any:
+    """A context in which new equations get this one's place in the user's source."""
+    return source_info_util.user_context(equation and equation.source_info.traceback)
+
+
+def varying_alike(values: Sequence[Any]) -> Sequence[Any]:
+    """Inside a `shard_map`, a primitive's operands have to vary over the same axes."""
+    return list(core.auto_insert_reshard(*values))
 
 
 def without_dead_code(jaxpr: jex.Jaxpr) -> jex.Jaxpr:

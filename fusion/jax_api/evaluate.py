@@ -41,11 +41,11 @@ def evaluate(body: Computation, operands: Sequence[jax.Array], fold: Fold = fold
     values = dict(zip(body.parameters, operands, strict=True))
     for instruction in body.instructions:
         if instruction.opcode not in ("parameter", "tuple"):
-            values[instruction] = _value(instruction, [values[operand] for operand in instruction.operands], fold)
+            values[instruction] = value_of(instruction, [values[operand] for operand in instruction.operands], fold)
     return [values[result] for result in body.results]
 
 
-def _value(instruction: Instruction, inputs: list[jax.Array], fold: Fold) -> jax.Array:
+def value_of(instruction: Instruction, inputs: list[jax.Array], fold: Fold) -> jax.Array:
     dims, dtype, attributes = instruction.shape.dims, numpy_dtype(instruction.shape.dtype), instruction.attributes
     match instruction.opcode:
         case "constant":

@@ -12,6 +12,7 @@ from jax.interpreters import mlir
 
 from fusion.compat import jax_internals, jaxlib_internals
 from fusion.hlo.errors import FusionError
+from fusion.jax_api.chunks.chunking import Chunking
 from fusion.jax_api.options import Options
 from fusion.jax_api.substitute import Substitution
 from fusion.runtime import gpu
@@ -32,17 +33,27 @@ def _fused_for(context: Any, operands: Sequence[Any], jaxpr: jex.ClosedJaxpr, op
             logging.warning("%s; %s", message, advice)
         else:
             logging.info("%s", message)
-        return jaxpr
+        return _chunked(context, jaxpr, options, kernels=False)
     if not options.check_attached_gpu():
-        return jaxpr
+        return _chunked(context, jaxpr, options, kernels=False)
     if not options.interpret:
         if advice := gpu.missing_plugin(platform):
             raise FusionError(advice)
         if _platform_of(device := options.target()) != platform:
             raise FusionError(f"device={device.name!r} is not a {platform} GPU; name the one to compile for")
+    jaxpr = _chunked(context, jaxpr, options, kernels=True)
     substitution = Substitution(options, jax_internals.lowered_device_count(context))
     fused: jex.ClosedJaxpr = substitution.apply(jaxpr, jaxlib_internals.donated_arguments(operands))
     return fused
+
+
+def _chunked(context: Any, jaxpr: jex.ClosedJaxpr, options: Options, kernels: bool) -> jex.ClosedJaxpr:
+    if options.scope.max_intermediate_bytes is None:
+        return jaxpr
+    chunking = Chunking(options, jax_internals.lowered_device_count(context), kernels)
+    chunked: jex.ClosedJaxpr = chunking.apply(jaxpr)
+    chunking.findings.warn(options.strict)
+    return chunked
 
 
 def _lower(context: Any, *operands: Any, call_jaxpr: jex.ClosedJaxpr, options: Options, **_: Any) -> Any:

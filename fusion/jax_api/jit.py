@@ -8,10 +8,12 @@ from typing import Any
 import jax
 
 from fusion.compat import jax_internals
+from fusion.jax_api.chunks.chunking import Chunking
 from fusion.jax_api.fused_call import fused_call_p
 from fusion.jax_api.options import Options
 from fusion.jax_api.substitute import Substitution
 from fusion.match.matcher import Scope
+from fusion.passes.chunks.limit import parse_limit
 from fusion.report.report import Report, report_of
 from fusion.target.devices import Device, as_device
 
@@ -28,6 +30,7 @@ def jit(
     strict: bool = False,
     attention: bool = True,
     convolutions: bool = False,
+    max_intermediate_bytes: int | str | None = None,
     **jax_jit_options: Any,
 ) -> Any:
     """`jax.jit`, with softmaxes, norms and attention as Triton kernels.
@@ -37,15 +40,16 @@ def jit(
         device: the GPU to compile for, such as "h100". The default is the attached one, else sm_90.
         fast_math: allow an approximate tanh.
         interpret: run the kernels in Triton's interpreter, on any platform. Slow; for checking values.
-        strict: raise if a kernel does not compile, or the GPU is unknown. The default is to warn, and let XLA run.
+        strict: raise if a kernel does not compile, the GPU is unknown or the limit is not met. The default is to warn.
         attention: fuse a softmax with the dots on both sides of it, which moves a rounding.
         convolutions: fuse channels-last convolutions with their epilogues, in place of the vendor's library.
+        max_intermediate_bytes: compute larger values, such as logits, in a loop over chunks of rows. Takes "1GiB" too.
         **jax_jit_options: passed to `jax.jit`.
 
     Returns:
         What `jax.jit` returns, with one more method: `explain(*args, **kwargs)` reports what fuses.
     """
-    scope = Scope(attention, convolutions)
+    scope = Scope(attention, convolutions, parse_limit(max_intermediate_bytes))
     if fn is None:
         flags = {"fast_math": fast_math, "interpret": interpret, "strict": strict, **scope._asdict()}
         return functools.partial(jit, device=device, **flags, **jax_jit_options)
@@ -73,8 +77,10 @@ def jit(
     def explain(*args: Any, **kwargs: Any) -> Report:
         options.check_attached_gpu()
         traced = jax.jit(fn, **jax_jit_options).trace(*args, **kwargs).jaxpr
-        substitution = Substitution(options, _device_count((args, kwargs, jax_jit_options)))
-        substitution.apply(traced)
+        devices = _device_count((args, kwargs, jax_jit_options))
+        chunking, substitution = Chunking(options, devices, kernels=True), Substitution(options, devices)
+        substitution.apply(chunking.apply(traced))
+        substitution.plan.chunking = chunking.findings
         return report_of(substitution.plan)
 
     jitted: Any = jax.jit(carried, **jax_jit_options)

@@ -1,7 +1,7 @@
 """A jaxpr with each region replaced by a kernel call. Every other equation stays as it was."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -64,15 +64,7 @@ class Substitution:
     def _within(self, equation: jex.JaxprEqn) -> jex.JaxprEqn:
         if equation.primitive.name not in _WITH_BODIES or jax_internals.is_placed(equation):
             record_closed_bodies(self.plan, equation)
-            return equation
-
-        def visit(value: Any) -> Any:
-            if type(value) is tuple:
-                return tuple(map(visit, value))
-            return self.apply(value) if isinstance(value, jex.Jaxpr | jex.ClosedJaxpr) else value
-
-        fused: jex.JaxprEqn = equation.replace(params={key: visit(value) for key, value in equation.params.items()})
-        return fused
+        return with_bodies(equation, self.apply)
 
     def _with_kernels(self, jaxpr: jex.Jaxpr, equations: list[jex.JaxprEqn]) -> list[jex.JaxprEqn]:
         translation = Translation(jaxpr, partitioned=(self._devices or 1) > 1)
@@ -91,7 +83,7 @@ class Substitution:
         for fusion in self._planner.add_computation(computation, lambda c: None if route_of(c)[0] else _NO_ROUTE):
             kernel = self._kernel_equation(fusion, *route_of(fusion.match), atoms, producers)
             producers |= dict.fromkeys(kernel.outvars, kernel)
-        return _in_order(equations, producers)
+        return in_order(equations, producers)
 
     def _kernel_equation(
         self,
@@ -125,6 +117,20 @@ class Substitution:
         self.plan.fusions[:] = [by_name.get(fusion.name, fusion) for fusion in self.plan.fusions]
 
 
+def with_bodies(equation: jex.JaxprEqn, rewrite: Callable[[Any], Any]) -> jex.JaxprEqn:
+    """The equation with each of its jaxprs rewritten."""
+    if equation.primitive.name not in _WITH_BODIES or jax_internals.is_placed(equation):
+        return equation
+
+    def visit(value: Any) -> Any:
+        if type(value) is tuple:
+            return tuple(map(visit, value))
+        return rewrite(value) if isinstance(value, jex.Jaxpr | jex.ClosedJaxpr) else value
+
+    fused: jex.JaxprEqn = equation.replace(params={key: visit(value) for key, value in equation.params.items()})
+    return fused
+
+
 def _mesh_of(equation: jex.JaxprEqn, atoms: Sequence[Any]) -> Any:
     """The one that was current when the equation was traced, else that of its values."""
     with equation.ctx.manager:
@@ -152,7 +158,7 @@ def _with_buffer_reuse(jaxpr: jex.Jaxpr, donated: Collection[int] | None) -> jex
     return result
 
 
-def _in_order(equations: list[jex.JaxprEqn], producers: dict[jex.Var, jex.JaxprEqn]) -> list[jex.JaxprEqn]:
+def in_order(equations: list[jex.JaxprEqn], producers: dict[jex.Var, jex.JaxprEqn]) -> list[jex.JaxprEqn]:
     """The equations that `producers` keeps, each after its inputs, and effects in their original order."""
     effectful = [equation for equation in equations if equation.effects]
     previous_effect = dict(zip(effectful[1:], effectful, strict=False))

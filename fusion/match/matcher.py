@@ -19,10 +19,11 @@ from fusion.target.support import Predicate
 
 
 class Scope(NamedTuple):
-    """Which matrix products regions may take in."""
+    """Which matrix products regions may take in, and how large a value they may leave in memory."""
 
     attention: bool = True
     convolutions: bool = False
+    max_intermediate_bytes: int | None = None
 
     def accounts_for(self, instruction: Instruction) -> bool:
         """Whether it has to be either fused or listed as missed."""

@@ -21,11 +21,11 @@ _ATTRIBUTES = {  # indexed operand axes, operand batch axes, index batch axes
 
 
 def restated_pick(builder: Builder, instruction: Instruction) -> Instruction | None:
-    pick = _as_pick(instruction)
+    pick = as_pick(instruction)
     return (_gather if instruction.opcode == "gather" else _scatter)(builder, instruction, *pick) if pick else None
 
 
-def _as_pick(instruction: Instruction) -> tuple[int, Instruction] | None:
+def as_pick(instruction: Instruction) -> tuple[int, Instruction] | None:
     """The picked axis and the value that holds its indices, if every other axis is walked in order."""
     opcode = instruction.opcode
     if instruction.is_annotated or not instruction.shape.is_array:

@@ -7,12 +7,17 @@ from fusion.hlo.ir import Module
 from fusion.hlo.optimized import is_optimized
 from fusion.match.matcher import DEFAULT_SCOPE, Scope
 from fusion.passes.batch_norm import expand_batch_norms
+from fusion.passes.chunks.findings import Findings
+from fusion.passes.chunks.hlo_loops import chunk_module
+from fusion.passes.chunks.limit import parse_limit
+from fusion.passes.chunks.rewrite import Chunker
 from fusion.passes.float_normalization import float_normalization
 from fusion.passes.inline import inline
 from fusion.passes.removals import Removed
 from fusion.passes.simplify import simplify
 from fusion.plan.fuse import fuse
 from fusion.plan.kernel_types import stays_narrow
+from fusion.plan.memory import stored_values
 from fusion.plan.plan import FusionPlan
 from fusion.plan.planner import Planner
 from fusion.plan.settings import Settings
@@ -23,10 +28,19 @@ PASSES = ("inline", "simplify", "float_normalization", "fuse")
 
 
 def rewrite(
-    module: Module, device: Device | str = "sm_90", *, attention: bool = True, convolutions: bool = False
+    module: Module,
+    device: Device | str = "sm_90",
+    *,
+    attention: bool = True,
+    convolutions: bool = False,
+    max_intermediate_bytes: int | str | None = None,
 ) -> Module:
-    """The module with each region as a `kind=kCustom` Triton fusion. The flags say which products may join one."""
-    return run_passes(module, as_device(device), scope=Scope(attention, convolutions))
+    """The module with each region as a `kind=kCustom` Triton fusion. The flags say which products may join one.
+
+    Values above `max_intermediate_bytes` are computed in chunks; a `RuntimeWarning` names any that cannot be.
+    """
+    scope = Scope(attention, convolutions, parse_limit(max_intermediate_bytes))
+    return run_passes(module, as_device(device), scope=scope)
 
 
 def run_passes(module: Module, device: Device, passes: Sequence[str] = PASSES, scope: Scope = DEFAULT_SCOPE) -> Module:
@@ -36,15 +50,17 @@ def run_passes(module: Module, device: Device, passes: Sequence[str] = PASSES, s
     """
     if unknown := [name for name in passes if name not in PASSES]:
         raise FusionError(f"unknown pass {unknown[0]!r}; the passes are {', '.join(PASSES)}")
-    normalizes = "float_normalization" in passes
+    normalizes, findings = "float_normalization" in passes, Findings(scope.max_intermediate_bytes)
     if "fuse" in passes:
         planner, prepared = Planner(Settings(device, scope, normalizes)), _prepared(module, passes, open_fusions=True)
+        prepared = _chunked(prepared, planner.settings, findings)
+        findings.warn()
         fused = fuse(prepared, planner.add_module(prepared))
         # XLA's own fusions are given up only for something in return.
-        return (
-            fused if planner.plan.fusions or not is_optimized(module) else _prepared(module, passes, open_fusions=False)
-        )
-    module = _prepared(module, passes, open_fusions=False)
+        gains = planner.plan.fusions or findings.chunked
+        return fused if gains or not is_optimized(module) else _prepared(module, passes, open_fusions=False)
+    module = _chunked(_prepared(module, passes, open_fusions=False), None, findings)
+    findings.warn()
     return float_normalization(module, lambda i: stays_narrow(i, device)) if normalizes else module
 
 
@@ -54,8 +70,15 @@ def plan_module(
     """The fusions that `rewrite` makes, without making them."""
     planner = Planner(Settings(device, scope, forced_kind=forced_kind))
     planner.plan.optimized = is_optimized(module)
-    planner.add_module(_prepared(module, PASSES, open_fusions=True, removed=planner.plan.removed))
+    planner.plan.chunking.limit = scope.max_intermediate_bytes
+    prepared = _prepared(module, PASSES, open_fusions=True, removed=planner.plan.removed)
+    planner.add_module(_chunked(prepared, planner.settings, planner.plan.chunking))
     return planner.plan
+
+
+def _chunked(module: Module, settings: Settings | None, findings: Findings) -> Module:
+    chunked = chunk_module(module, Chunker(findings, lambda computation: stored_values(computation, settings)))
+    return simplify(chunked) if findings.chunked else module
 
 
 def _prepared(

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from fusion.hlo.ir import Computation
 from fusion.match.candidate import Candidate
 from fusion.match.remarks import Missed
+from fusion.passes.chunks.findings import Findings
 from fusion.passes.removals import Removed
 from fusion.plan.settings import Settings
 from fusion.region.region import Region
@@ -33,6 +34,7 @@ class FusionPlan:
     fusions: list[Fusion] = field(default_factory=list)
     missed: list[Missed] = field(default_factory=list)
     removed: list[Removed] = field(default_factory=list)  # by rewrites, before the matcher ran
+    chunking: Findings = field(default_factory=Findings)
     module_name: str = ""
     optimized: bool = False  # by XLA, before the module reached us
     computations: list[Computation] = field(default_factory=list)  # where the fusions and misses lie

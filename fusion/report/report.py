@@ -9,11 +9,13 @@ from fusion.hlo.ir import Module
 from fusion.hlo.reducing import reduced_array, reduced_axes
 from fusion.match.matcher import Scope
 from fusion.match.remarks import Missed
+from fusion.passes.chunks.limit import parse_limit
 from fusion.plan.cost import unfused_bytes
 from fusion.plan.pipeline import plan_module
 from fusion.plan.plan import Fusion, FusionPlan
 from fusion.report.accounting import all_missed
 from fusion.report.advice import advice_for, attention_advice
+from fusion.report.chunks import ChunkedEntry, OversizedEntry, chunked_entries, oversized_entries
 from fusion.report.entries import FusionEntry, MissedEntry, RemovedEntry, TanhEntry
 from fusion.report.notes import notes_on
 from fusion.report.row_type import row_type
@@ -36,6 +38,8 @@ class Report:
     _plan: FusionPlan = field(repr=False, compare=False)  # the page draws its graphs from it
     removed: list[RemovedEntry] = field(default_factory=list)
     _folder: str | None = field(default=None, repr=False, compare=False)  # of the input, where source may lie
+    chunked: list[ChunkedEntry] = field(default_factory=list)
+    oversized: list[OversizedEntry] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -46,6 +50,8 @@ class Report:
             "fusions": [asdict(fusion) for fusion in self.fusions],
             "missed": [asdict(missed) for missed in self.missed],
             "removed": [asdict(removed) for removed in self.removed],
+            "chunked": [asdict(entry) for entry in self.chunked],
+            "oversized": [asdict(entry) for entry in self.oversized],
         }
 
     def to_json(self) -> str:
@@ -69,10 +75,16 @@ class Report:
 
 
 def explain(
-    module: Module, device: Device | str = "sm_90", *, attention: bool = True, convolutions: bool = False
+    module: Module,
+    device: Device | str = "sm_90",
+    *,
+    attention: bool = True,
+    convolutions: bool = False,
+    max_intermediate_bytes: int | str | None = None,
 ) -> Report:
     """What `rewrite` would fuse, and why it leaves each other reduction alone."""
-    return report_of(plan_module(module, as_device(device), scope=Scope(attention, convolutions)), module.folder)
+    scope = Scope(attention, convolutions, parse_limit(max_intermediate_bytes))
+    return report_of(plan_module(module, as_device(device), scope=scope), module.folder)
 
 
 def report_of(plan: FusionPlan, folder: str | None = None) -> Report:
@@ -83,7 +95,18 @@ def report_of(plan: FusionPlan, folder: str | None = None) -> Report:
     ]
     fusions = [_fusion_entry(fusion, plan.device) for fusion in plan.fusions]
     missed = [_missed_entry(missed, plan.device) for missed in plan.missed]
-    return Report(plan.device.name, fusions, missed, plan.module_name, plan.optimized, plan, removed, folder)
+    return Report(
+        plan.device.name,
+        fusions,
+        missed,
+        plan.module_name,
+        plan.optimized,
+        plan,
+        removed,
+        folder,
+        chunked_entries(plan),
+        oversized_entries(plan),
+    )
 
 
 def tanh_entries(fusion: Fusion, device: Device) -> list[TanhEntry]:

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from fusion.match.remarks import RemarkCode
 from fusion.passes.removals import Rewrite
 from fusion.report.advice import EARLIER_DUMP
+from fusion.report.chunks import ChunkedEntry, OversizedEntry
 from fusion.report.entries import FusionEntry, MissedEntry, TanhEntry
 from fusion.report.folding import Group, bytes_saved, is_missed_diamond
 from fusion.report.report import Report
@@ -40,7 +41,27 @@ def details(report: Report) -> list[str]:
         sentences.append(f"Removed first: {', '.join(f'{count} {REWRITES[name]}' for name, count in removed.items())}.")
     if report.optimized:
         sentences.append(f"XLA has already optimised this module. For what your program would get, {EARLIER_DUMP}.")
-    return sentences
+    return [*sentences, *map(_chunked_text, report.chunked), *map(_oversized_text, report.oversized)]
+
+
+def _chunked_text(entry: ChunkedEntry) -> str:
+    chunks = f"{counted(entry.chunks, 'chunk')} of {counted(entry.chunk_rows, 'row')}"
+    times = {1: "once", 2: "twice"}.get(entry.times_computed, f"{entry.times_computed} times")
+    if entry.times_computed > 1:
+        times += ", because a later step, such as a token's cotangent, needs all rows of an earlier one"
+    size = size_text(entry.chunk_bytes)
+    return f"Chunked: {_value_text(entry)}, in {chunks} and at most {size}. It is computed {times}."
+
+
+def _oversized_text(entry: OversizedEntry) -> str:
+    if entry.reason:
+        return f"Over the limit: {_value_text(entry)} takes {size_text(entry.bytes)}, because {entry.reason}."
+    remedy = "max_intermediate_bytes or --max-intermediate-bytes would compute them in chunks"
+    return f"The logits {_value_text(entry)} take {size_text(entry.bytes)}; {remedy}."
+
+
+def _value_text(entry: ChunkedEntry | OversizedEntry) -> str:
+    return f"{entry.instruction} = {shape_text(entry)}" + (f" at {source_text(entry.source)}" if entry.source else "")
 
 
 def fusion_table(groups: Sequence[Group[FusionEntry]]) -> tuple[list[str], list[list[str]]]:
@@ -99,7 +120,7 @@ def source_text(source: str | None) -> str:
     return (source or "").removeprefix(os.getcwd() + os.sep)
 
 
-def shape_text(entry: FusionEntry | MissedEntry) -> str:
+def shape_text(entry: FusionEntry | MissedEntry | ChunkedEntry | OversizedEntry) -> str:
     return f"{entry.dtype}[{','.join(map(str, entry.shape))}]"
 
 

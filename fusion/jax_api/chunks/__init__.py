@@ -1,0 +1,1 @@
+"""`max_intermediate_bytes` for a jaxpr. `passes/chunks` plans the loops, and this package builds them."""

@@ -1,0 +1,140 @@
+"""What the rewrite asks about a computation: who reads a value, and what kind of value it is."""
+
+import math
+from functools import cached_property
+
+from fusion.hlo import opcodes
+from fusion.hlo.dots import sides
+from fusion.hlo.ir import Computation, Instruction
+from fusion.passes.chunks.links import dims_of, links_of
+from fusion.passes.chunks.loop import LOOP
+from fusion.passes.chunks.rows import MOVES
+
+_CHEAP = opcodes.ELEMENTWISE | opcodes.VIEWS | set(MOVES)
+_COMPUTING = opcodes.PRODUCTS | opcodes.CONTROL_FLOW | {LOOP}
+_UNPACKING = ("dynamic-slice", "get-tuple-element", "opt-barrier", "tuple")
+
+
+class Graph:
+    """A computation, with the facts that tell logits from weights. HLO does not say which is which.
+
+    In a head's gradient, `x @ w` is a head, because it is larger than an operand. `x.T @ d_logits` is not: it
+    has the shape of a weight.
+    """
+
+    def __init__(self, computation: Computation) -> None:
+        self.computation = computation
+        self.users = computation.users()
+
+    @cached_property
+    def generated(self) -> set[Instruction]:
+        """Values such as masks and one-hot labels, which come from broadcasts and iotas and are cheap to repeat."""
+        found: set[Instruction] = set()
+        for each in self.computation.instructions:
+            is_derived = each.opcode in _CHEAP and found.issuperset(each.operands)
+            if (
+                is_derived
+                or each.opcode in ("broadcast", "iota")
+                or (each.opcode == "constant" and not each.shape.dims)
+            ):
+                found.add(each)
+        return found
+
+    @cached_property
+    def cheap(self) -> set[Instruction]:
+        """What a loop computes where it could read it: the generated values, their sums, and what comes of those."""
+        found = set(self.generated)
+        for each in self.computation.instructions:
+            is_sum = each.opcode == "reduce" and each.shape.is_array
+            if (is_sum or each.opcode in _CHEAP) and found.issuperset(each.operands):
+                found.add(each)
+        return found
+
+    @cached_property
+    def activations(self) -> set[Instruction]:
+        """What comes from a matrix product, or from a call or loop that may hold one."""
+        found: set[Instruction] = set()
+        for each in self.computation.instructions:
+            if each.opcode in _COMPUTING or found.intersection(each.operands):
+                found.add(each)
+        return found
+
+    @cached_property
+    def _weight_sizes(self) -> set[int]:
+        """Those of the arguments and of the weights, which gradients and an optimiser's state have too."""
+        arguments: set[Instruction] = set()
+        for each in self.computation.instructions:
+            if each.opcode == "parameter" or (each.opcode in _UNPACKING and arguments.intersection(each.operands)):
+                arguments.add(each)
+        return {each.shape.size for each in (*arguments, *self._weights)}
+
+    @cached_property
+    def _dots(self) -> list[Instruction]:
+        return [each for each in self.computation.instructions if each.opcode == "dot" and links_of(each)]
+
+    @cached_property
+    def _weights(self) -> set[Instruction]:
+        """A weight may come from a product too, as when a low-rank update is merged into it."""
+        arguments = {_long_dims(parameter) for parameter in self.computation.parameters}
+        return {
+            operand
+            for dot in self._dots
+            for operand in dot.operands
+            if operand not in self.generated
+            if operand not in self.activations or (_long_dims(operand) in arguments and _is_largest(dot))
+        }
+
+    @cached_property
+    def _heads(self) -> dict[Instruction, Instruction]:
+        """For each value, the largest head that it comes from through values of about its own size."""
+        heads: dict[Instruction, Instruction] = {}
+        weights, dots = set(map(_long_dims, self._weights)), set(self._dots)
+        for each in self.computation.instructions:
+            sources = {operand: heads[operand] for operand in each.operands if operand in heads}
+            if each in dots and _widens(each, sources, weights):
+                heads[each] = each
+            elif sources and each.opcode not in _COMPUTING:
+                large = (head for operand, head in sources.items() if 2 * _size(operand) > _size(each))
+                if head := max(large, key=_size, default=None):
+                    heads[each] = head
+        return heads
+
+    def is_like_a_weight(self, value: Instruction) -> bool:
+        """The limit does not apply to these."""
+        return value.shape.size in self._weight_sizes and not self.head_of(value)
+
+    def is_head(self, value: Instruction) -> bool:
+        """Whether it is a matrix product that makes its rows wider, and no weight's gradient."""
+        return self._heads.get(value) is value
+
+    def head_of(self, value: Instruction) -> Instruction | None:
+        """The head whose result it is a variant of, as probabilities are of logits."""
+        head = self._heads.get(value)
+        return head if head and _size(value) > min(map(_size, head.operands)) else None
+
+
+def depth_of(dot: Instruction) -> int:
+    """How many terms each of its sums has."""
+    return math.prod(dot.operands[0].shape.dims[axis] for axis in sides(dot)[0].contracted)
+
+
+def _widens(dot: Instruction, heads: dict[Instruction, Instruction], weights: set[tuple[int, ...]]) -> bool:
+    """`heads` has those that its operands come from."""
+    dims = _long_dims(dot)
+    if any(_size(dot) < _size(operand) or dims in map(_long_dims, head.operands) for operand, head in heads.items()):
+        return False
+    # With as many tokens as the head is wide, the logits have the shape of their own weight.
+    is_like_a_weight = dims in weights.difference(map(_long_dims, dot.operands))
+    return not is_like_a_weight and _size(dot) > min(map(_size, dot.operands))
+
+
+def _is_largest(dot: Instruction) -> bool:
+    return _size(dot) > max(map(_size, dot.operands))
+
+
+def _size(value: Instruction) -> int:
+    return math.prod(dims_of(value))
+
+
+def _long_dims(value: Instruction) -> tuple[int, ...]:
+    return tuple(sorted(size for size in value.shape.dims if size != 1))

@@ -1,0 +1,81 @@
+"""The shapes that a value takes on its way into a loop, inside it, and on its way out.
+
+| Where | Shape of a `[B,T-1,V]` value with the rows `(0, 1)`, in a loop over `[B,T]` |
+| --- | --- |
+| as the loop is given it or returns it | `[B,T,V]`: the loop's rows first, with zeros where the value has none |
+| a chunk of that | `[C,V]` |
+| in the body | `[1,C,V]`: its own rank, so that each instruction keeps its attributes |
+"""
+
+from fusion.hlo.builder import Builder
+from fusion.hlo.ir import Instruction
+from fusion.hlo.literals import format_scalar
+from fusion.hlo.shape import Shape
+from fusion.passes.chunks.rows import Dims, Rows
+
+
+def dims_in_body(dims: Dims, rows: Rows, chunk: int) -> Dims:
+    return tuple(chunk if axis == rows.axes[-1] else 1 if axis in rows.axes else n for axis, n in enumerate(dims))
+
+
+def with_all_rows(builder: Builder, value: Instruction, rows: Rows, loop_dims: Dims) -> Instruction:
+    """The form in which a loop is given a value."""
+    others, rank = rows.others(value), len(rows.dims)
+    value = _transposed(builder, value, _rows_first(rows, value.shape.rank))
+    kept = [n for n, axis in enumerate(rows.axes) if axis is not None] + list(range(rank, rank + len(others)))
+    value = builder.broadcast(value, rows.dims + others, kept)
+    for window in reversed(rows.windows):
+        gaps = [
+            f"{start}_{n - start - step * (size - 1) - 1}_{step - 1}"
+            for n, start, step, size in zip(*window, strict=True)
+        ]
+        shape, padding = Shape(value.shape.dtype, window.dims + others), "x".join(gaps + ["0_0_0"] * len(others))
+        part = builder.reshape(value, window.sizes + others)
+        value = builder.add("pad", shape, part, zero(builder, shape.dtype), padding=padding)
+    return builder.reshape(value, loop_dims + others)
+
+
+def with_own_rows(builder: Builder, value: Instruction, rows: Rows, original: Instruction) -> Instruction:
+    """The inverse of `with_all_rows`."""
+    others = rows.others(original)
+    for window in rows.windows:
+        starts, strides = window.starts + (0,) * len(others), window.strides + (1,) * len(others)
+        value = sliced(builder, builder.reshape(value, window.dims + others), starts, strides, window.sizes + others)
+    order = _rows_first(rows, original.shape.rank)
+    return _transposed(builder, builder.reshape(value, rows.dims + others), [order.index(a) for a in sorted(order)])
+
+
+def into_body(builder: Builder, chunk: Instruction, rows: Rows, dims: Dims) -> Instruction:
+    """A chunk as the body holds a value of the shape `dims`."""
+    major = sum(axis not in rows.axes for axis in range(rows.own_axes[-1]))
+    order = [*range(1, major + 1), 0, *range(major + 1, chunk.shape.rank)]
+    return builder.reshape(_transposed(builder, chunk, order), dims_in_body(dims, rows, chunk.shape.dims[0]))
+
+
+def out_of_body(builder: Builder, value: Instruction, rows: Rows) -> Instruction:
+    """The inverse of `into_body`."""
+    axis, others = rows.own_axes[-1], rows.others(value)
+    major, chunk = sum(each not in rows.axes for each in range(axis)), value.shape.dims[axis]
+    squeezed = builder.reshape(value, (*others[:major], chunk, *others[major:]))
+    return _transposed(builder, squeezed, [major, *range(major), *range(major + 1, squeezed.shape.rank)])
+
+
+def sliced(builder: Builder, value: Instruction, starts: Dims, strides: Dims, sizes: Dims) -> Instruction:
+    if sizes == value.shape.dims:
+        return value
+    bounds = (
+        f"[{start}:{start + step * (n - 1) + 1}:{step}]" for start, step, n in zip(starts, strides, sizes, strict=True)
+    )
+    return builder.add("slice", Shape(value.shape.dtype, sizes), value, slice="{" + ", ".join(bounds) + "}")
+
+
+def zero(builder: Builder, dtype: str) -> Instruction:
+    return builder.scalar(dtype, "(0, 0)" if dtype.startswith("c") else format_scalar(False if dtype == "pred" else 0))
+
+
+def _rows_first(rows: Rows, rank: int) -> list[int]:
+    return [*rows.own_axes, *(axis for axis in range(rank) if axis not in rows.axes)]
+
+
+def _transposed(builder: Builder, value: Instruction, order: list[int]) -> Instruction:
+    return value if order == sorted(order) else builder.transpose(value, order)

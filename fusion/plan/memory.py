@@ -1,0 +1,35 @@
+"""An estimate of which values reach memory, for the limit on their size."""
+
+from fusion.hlo import opcodes
+from fusion.hlo.ir import Computation, Instruction, post_order
+from fusion.passes.simplify import simplify_computation
+from fusion.plan.planner import Planner
+from fusion.plan.settings import Settings
+
+# XLA computes these inside the kernel that reads them.
+_FUSED_BY_XLA = opcodes.ELEMENTWISE | opcodes.VIEWS | opcodes.GENERATORS | opcodes.INDEXING
+_REPEATED_BY_XLA = opcodes.VIEWS | opcodes.GENERATORS | {"convert", "slice"}
+
+
+def stored_values(computation: Computation, settings: Settings | None) -> set[str]:
+    """The names of what our kernels and XLA's read or write. `settings` says how to fuse; None, that only XLA does.
+
+    XLA is taken to store any value that has several readers, unless it is free to repeat.
+    """
+    computation, survivors = simplify_computation(computation)
+    by_name = {instruction.name: instruction for instruction in computation.instructions}
+    kernel_operands: dict[Instruction, list[Instruction]] = {}  # by the kernel's result
+    if settings:
+        for fusion in Planner(settings).add_computation(computation):
+            operands = [by_name[name] for name in fusion.match.operands]
+            kernel_operands |= {by_name[name]: operands for name in fusion.match.results}
+    stored, readers = set(computation.results), dict[Instruction, int]()
+    for value in reversed(list(post_order([computation.root], lambda i: kernel_operands.get(i, i.operands)))):
+        is_fusible = value not in kernel_operands and value.opcode in _FUSED_BY_XLA
+        if not is_fusible or (readers.get(value, 0) > 1 and value.opcode not in _REPEATED_BY_XLA):
+            stored.add(value)
+        if value in kernel_operands or not (is_fusible or value.opcode == "reduce"):
+            stored.update(kernel_operands.get(value, value.operands))
+        for operand in set(kernel_operands.get(value, value.operands)):
+            readers[operand] = readers.get(operand, 0) + (1 if value in stored else readers.get(value, 1))
+    return {original.name for original, survivor in survivors.items() if survivor in stored}
