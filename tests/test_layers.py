@@ -45,7 +45,7 @@ def imports(file):
 def test_a_package_imports_only_earlier_ones():
     assert {file.parent.name for file in PACKAGE.glob("*/__init__.py")} == set(LAYERS)
     for position, layer in enumerate(LAYERS):
-        for file in (PACKAGE / layer).glob("*.py"):
+        for file in (PACKAGE / layer).rglob("*.py"):
             ours = {name.split(".")[1] for name in imports(file) if name.startswith("fusion.")}
             assert ours <= set(LAYERS[: position + 1]), file
 

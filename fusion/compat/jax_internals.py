@@ -9,6 +9,7 @@ import jax.extend.core as jex
 import numpy as np
 from jax._src import checkify, config, core, effects, sharding_impls, source_info_util
 from jax._src.interpreters import ad, partial_eval
+from jax._src.lax.control_flow import loops
 from jax._src.named_sharding import UnspecifiedValue
 from jax._src.state import discharge
 from jax._src.state.types import AbstractRef
@@ -19,6 +20,7 @@ from fusion.compat import jaxlib_internals
 # For names that only some releases have.
 _private: Any = core
 _discharge: Any = discharge
+_loops: Any = loops
 
 
 def call_primitive(name: str) -> jex.Primitive:
@@ -92,6 +94,30 @@ def varying_alike(values: Sequence[Any]) -> Sequence[Any]:
 def without_dead_code(jaxpr: jex.Jaxpr) -> jex.Jaxpr:
     """The same inputs and outputs, and no equation that they do not need."""
     return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
+
+
+def scan_operand_counts(scan: jex.JaxprEqn) -> tuple[int, int]:
+    """How many of its operands are constants, and how many after those are carried."""
+    if "num_consts" in scan.params:  # before 0.11
+        return scan.params["num_consts"], scan.params["num_carry"]
+    constants, carried, _ = scan.params["ft_in"].unpack()
+    return len(constants), len(carried)
+
+
+def scan_count_params(scan: jex.JaxprEqn, constants: int, carried: int, sliced: int, stacked: int) -> dict[str, Any]:
+    """The parameters that tell a scan how many operands and results it has of each kind."""
+    if "num_consts" in scan.params:
+        return {"num_consts": constants, "num_carry": carried}
+    groups = {"ft_in": (constants, carried, sliced), "ft_out": (carried, stacked)}
+    return {key: _loops.ft.pack(tuple(map(_loops.ft.nones, counts))) for key, counts in groups.items()}
+
+
+def stack_type(length: int, aval: Any) -> Any:
+    return core.unmapped_leading_aval(length, aval)
+
+
+def slice_type(length: int, aval: Any) -> Any:
+    return core.mapped_leading_aval(length, aval)
 
 
 def touches_references(equation: jex.JaxprEqn) -> bool:

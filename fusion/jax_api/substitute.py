@@ -16,6 +16,7 @@ from fusion.jax_api.flatten import Atom, flatten
 from fusion.jax_api.liveness import Liveness
 from fusion.jax_api.options import Options
 from fusion.jax_api.region_call import RegionCall, Route, region_p, route_for
+from fusion.jax_api.scans import localize_scores
 from fusion.jax_api.storage_order import with_storage_orders
 from fusion.jax_api.translate import Translation
 from fusion.match.candidate import Candidate
@@ -52,7 +53,7 @@ class Substitution:
         """
         before = len(self.plan.fusions)
         original = getattr(closed, "jaxpr", closed)
-        jaxpr = flatten(original, self._options)
+        jaxpr = localize_scores(flatten(original, self._options), self._options, self._unfused)
         equations = self._with_kernels(jaxpr, [self._within(equation) for equation in jaxpr.eqns])
         if len(self.plan.fusions) == before:
             return closed
@@ -60,6 +61,12 @@ class Substitution:
         fused = _with_buffer_reuse(with_storage_orders(fused), donated)
         self._record_compiled_schedules(fused)
         return fused if original is closed else jex.ClosedJaxpr(fused, closed.consts)
+
+    def _unfused(self, jaxpr: jex.Jaxpr) -> set[jex.Var]:
+        """The variables that XLA would still compute. Nothing is recorded."""
+        equations = Substitution(self._options, self._devices)._with_kernels(jaxpr, jaxpr.eqns)
+        remaining = jax_internals.without_dead_code(jaxpr.replace(eqns=equations)).eqns
+        return {variable for each in remaining if each.primitive is not region_p for variable in each.outvars}
 
     def _within(self, equation: jex.JaxprEqn) -> jex.JaxprEqn:
         if equation.primitive.name not in _WITH_BODIES or jax_internals.is_placed(equation):

@@ -57,6 +57,15 @@ REDUCTIONS = {
     for name, combiner in zip(("sum", "prod", "max", "min", "and", "or", "xor"), reducers.COMBINERS, strict=True)
 }
 _RESHAPES = ("reshape", "squeeze", "expand_dims", "stop_gradient", "name", "pvary", "copy")
+_OTHER_OPCODES = {
+    **{name: name for name in ("iota", "slice", "transpose")},
+    "broadcast_in_dim": "broadcast",
+    "dot_general": "dot",
+    "integer_pow": "power",
+    "round": "round-nearest-even",
+    "select_n": "select",
+    "square": "multiply",
+}
 # Never fused, but the matcher weighs and explains them as it does their counterparts in HLO.
 _OPAQUE_OPCODES = {
     **{name: name for name in ("gather", "pad", "slice", "sort", "while")},
@@ -81,7 +90,7 @@ class Translation:
         self._instructions: dict[jex.Var, Instruction] = {}
         self.atoms: list[tuple[Atom, Instruction]] = []  # every value of the jaxpr
         for number, variable in enumerate([*jaxpr.constvars, *jaxpr.invars]):
-            self._define(variable, self._builder.parameter(number, _shape(variable.aval), "input"))
+            self._define(variable, self._builder.parameter(number, shape_of(variable.aval), "input"))
         last_effect: tuple[Instruction, ...] = ()
         for equation in jaxpr.eqns:
             first = len(self._builder.instructions)
@@ -108,7 +117,7 @@ class Translation:
     def _read(self, atom: Atom) -> Instruction:
         if not isinstance(atom, jex.Literal):
             return self._instructions[atom]
-        constant = self._builder.add("constant", _shape(atom.aval))
+        constant = self._builder.add("constant", shape_of(atom.aval))
         constant.literal = "{...}"
         if constant.shape.size == 1 and constant.shape.is_array and constant.shape.dtype not in dtypes.COMPLEX:
             constant.literal = format_scalar(np.asarray(atom.val, numpy_dtype(constant.shape.dtype)).item())
@@ -129,7 +138,7 @@ class Translation:
             return None
         if jax_internals.is_placed(equation) and equation.primitive.name not in REDUCTIONS:
             return None
-        shape = _shape(equation.outvars[0].aval)
+        shape = shape_of(equation.outvars[0].aval)
         if not all(value.is_array for value in (shape, *(operand.shape for operand in operands))):
             return None
 
@@ -217,7 +226,7 @@ class Translation:
         return None
 
     def _opaque(self, equation: jex.JaxprEqn, operands: list[Instruction]) -> Instruction:
-        name, shapes = equation.primitive.name, [_shape(variable.aval) for variable in equation.outvars]
+        name, shapes = equation.primitive.name, [shape_of(variable.aval) for variable in equation.outvars]
         shape = shapes[0] if len(shapes) == 1 else Shape.tuple_of(shapes)
         # The number keeps two opaque instructions from ever being taken for duplicates.
         number = str(len(self._builder.instructions))
@@ -227,7 +236,14 @@ class Translation:
         return instruction
 
 
-def _shape(aval: Any) -> Shape:
+def opcode_of_primitive(name: str) -> str:
+    """The opcode that reads its operands as this primitive does, for elementwise code, views, dots and reductions."""
+    if name in _COMPARISONS or name in REDUCTIONS or name in _RESHAPES:
+        return "compare" if name in _COMPARISONS else "reduce" if name in REDUCTIONS else "reshape"
+    return ELEMENTWISE.get(name) or _OTHER_OPCODES.get(name, "")
+
+
+def shape_of(aval: Any) -> Shape:
     """Keys, references, tokens, and arrays of symbolic size, in host memory or not yet summed are opaque."""
     is_array = type(aval).__name__ == "ShapedArray" and all(isinstance(size, int) for size in aval.shape)
     dtype = _HLO_TYPES.get(aval.dtype.name) if is_array and jax_internals.is_plain_array(aval) else None

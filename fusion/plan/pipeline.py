@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from fusion.hlo.errors import FusionError
-from fusion.hlo.ir import Module
+from fusion.hlo.ir import Computation, Instruction, Module
 from fusion.hlo.optimized import is_optimized
 from fusion.match.matcher import DEFAULT_SCOPE, Scope
 from fusion.passes.batch_norm import expand_batch_norms
@@ -13,8 +13,9 @@ from fusion.passes.chunks.limit import parse_limit
 from fusion.passes.chunks.rewrite import Chunker
 from fusion.passes.float_normalization import float_normalization
 from fusion.passes.inline import inline
+from fusion.passes.loops.localize import localize_scores
 from fusion.passes.removals import Removed
-from fusion.passes.simplify import simplify
+from fusion.passes.simplify import simplify, simplify_computation
 from fusion.plan.fuse import fuse
 from fusion.plan.kernel_types import stays_narrow
 from fusion.plan.memory import stored_values
@@ -53,7 +54,7 @@ def run_passes(module: Module, device: Device, passes: Sequence[str] = PASSES, s
     normalizes, findings = "float_normalization" in passes, Findings(scope.max_intermediate_bytes)
     if "fuse" in passes:
         planner, prepared = Planner(Settings(device, scope, normalizes)), _prepared(module, passes, open_fusions=True)
-        prepared = _chunked(prepared, planner.settings, findings)
+        prepared = _chunked(_localized(prepared, planner.settings), planner.settings, findings)
         findings.warn()
         fused = fuse(prepared, planner.add_module(prepared))
         # XLA's own fusions are given up only for something in return.
@@ -72,6 +73,7 @@ def plan_module(
     planner.plan.optimized = is_optimized(module)
     planner.plan.chunking.limit = scope.max_intermediate_bytes
     prepared = _prepared(module, PASSES, open_fusions=True, removed=planner.plan.removed)
+    prepared = _localized(prepared, planner.settings, planner.plan.removed)
     planner.add_module(_chunked(prepared, planner.settings, planner.plan.chunking))
     return planner.plan
 
@@ -79,6 +81,19 @@ def plan_module(
 def _chunked(module: Module, settings: Settings | None, findings: Findings) -> Module:
     chunked = chunk_module(module, Chunker(findings, lambda computation: stored_values(computation, settings)))
     return simplify(chunked) if findings.chunked else module
+
+
+def _localized(module: Module, settings: Settings, removed: list[Removed] | None = None) -> Module:
+    """The module after the loop rewrites, wherever they let attention fuse."""
+
+    def unfused(computation: Computation) -> set[Instruction]:
+        simpler, survivors = simplify_computation(computation)
+        fused = {each for fusion in Planner(settings).add_computation(simpler) for each in fusion.match.covered}
+        remaining = set(simpler.instructions) - fused
+        return {instruction for instruction, survivor in survivors.items() if survivor in remaining}
+
+    localized = localize_scores(module, unfused) if settings.scope.attention else module
+    return module if localized is module else simplify(localized, removed)
 
 
 def _prepared(

@@ -1,0 +1,154 @@
+"""The rewrite of `fusion.passes.loops`, on the scans and checkpoints of a jaxpr."""
+
+import math
+from collections.abc import Callable, Container
+from typing import Any
+
+import jax.extend.core as jex
+
+from fusion.compat import jax_internals
+from fusion.jax_api.flatten import Atom, flatten
+from fusion.jax_api.options import Options
+from fusion.jax_api.translate import opcode_of_primitive, shape_of
+from fusion.passes.loops.graph import Block, Boundary, Input, Kind, Operation, Output, Role, Value
+from fusion.passes.loops.localize import localize
+
+_KINDS = {"remat2": Kind.CALL, "scan": Kind.LOOP}
+_ORDER = list(Role)  # of a scan's operands and results
+
+
+def localize_scores(
+    jaxpr: jex.Jaxpr, options: Options, unfused: Callable[[jex.Jaxpr], Container[jex.Var]]
+) -> jex.Jaxpr:
+    """Takes a flat jaxpr and gives one: the same object, if there is nothing to move.
+
+    It sees through scans and checkpoints at any depth. Other bodies, such as a `cond`'s, need a call of their own.
+    """
+    if not options.scope.attention or not any(equation.primitive.name in _KINDS for equation in jaxpr.eqns):
+        return jaxpr
+    inputs = {variable: _value(variable) for variable in [*jaxpr.constvars, *jaxpr.invars]}
+
+    def read(jaxpr: jex.Jaxpr) -> Block:
+        program = Block()
+        program.results = _read(jaxpr, program, dict(inputs), options)
+        return program
+
+    def write(program: Block, like: jex.Jaxpr) -> jex.Jaxpr:
+        return jax_internals.without_dead_code(
+            _write(program, like, {value: value.origin for value in inputs.values()})
+        )
+
+    return localize(jaxpr, read, write, unfused)
+
+
+def _read(jaxpr: jex.Jaxpr, block: Block, values: dict[jex.Var, Value], options: Options) -> list[Value]:
+    """Fills `block`, and returns the jaxpr's outputs."""
+
+    def read(atom: Atom) -> Value:
+        if isinstance(atom, jex.Var):
+            return values[atom]
+        block.nodes.append(constant := Operation("constant", [], [_value(atom)], None))
+        return constant.results[0]
+
+    for equation in jaxpr.eqns:
+        operands, results = [read(atom) for atom in equation.invars], [_value(v) for v in equation.outvars]
+        values.update(zip(equation.outvars, results, strict=True))
+        if _is_boundary(equation):
+            _read_boundary(equation, block, operands, results, options)
+            continue
+        is_plain = all(value.shape.is_array for value in (*operands, *results))
+        is_movable = is_plain and not equation.effects and not jax_internals.is_placed(equation)
+        opcode = opcode_of_primitive(equation.primitive.name) if is_movable else ""
+        block.nodes.append(operation := Operation(opcode, operands, results, equation, bool(equation.effects)))
+        if opcode == "dot":
+            (axes, _), _ = equation.params["dimension_numbers"]
+            operation.contracted = math.prod(operands[0].shape.dims[axis] for axis in axes)
+    return [read(atom) for atom in jaxpr.outvars]
+
+
+def _is_boundary(equation: jex.JaxprEqn) -> bool:
+    return (
+        equation.primitive.name in _KINDS
+        and isinstance(equation.params.get("length", 0), int)
+        and not _body_of(equation).constvars
+        and not jax_internals.is_placed(equation)
+        and not jax_internals.touches_references(equation)
+    )
+
+
+def _read_boundary(
+    equation: jex.JaxprEqn, block: Block, operands: list[Value], results: list[Value], options: Options
+) -> None:
+    body, kind = flatten(_body_of(equation), options), _KINDS[equation.primitive.name]
+    boundary = Boundary(kind, block, equation, equation.params.get("length", 0))
+    whole, carried = jax_internals.scan_operand_counts(equation) if kind is Kind.LOOP else (len(operands), 0)
+    roles = [Role.WHOLE] * whole + [Role.CARRIED] * carried + [Role.STACKED] * (len(operands) - whole - carried)
+    values = {
+        variable: boundary.add_input(role, operand, _value(variable))
+        for role, operand, variable in zip(roles, operands, body.invars, strict=True)
+    }
+    roles = [Role.CARRIED] * carried + [Role.STACKED if kind is Kind.LOOP else Role.WHOLE] * (len(results) - carried)
+    for role, inner, outer in zip(roles, _read(body, boundary.body, values, options), results, strict=True):
+        boundary.add_output(role, inner, outer)
+
+
+def _write(block: Block, like: jex.Jaxpr, atoms: dict[Value, Any]) -> jex.Jaxpr:
+    """`atoms` holds the block's inputs."""
+    equations: list[jex.JaxprEqn] = []
+    for node in block.nodes:
+        if isinstance(node, Boundary):
+            equations.append(_write_boundary(node, atoms))
+        elif node.origin is None:
+            atoms[node.results[0]] = node.results[0].origin  # a literal
+        else:
+            atoms |= {value: jex.Var(value.origin.aval) if value.is_new else value.origin for value in node.results}
+            operands, results = ([atoms[value] for value in values] for values in (node.operands, node.results))
+            equations.append(node.origin.replace(invars=operands, outvars=results))
+    written: jex.Jaxpr = like.replace(eqns=equations, outvars=[atoms[value] for value in block.outputs])
+    block.written, block.written_values = written, atoms
+    return written
+
+
+def _write_boundary(boundary: Boundary, atoms: dict[Value, Any]) -> jex.JaxprEqn:
+    equation: jex.JaxprEqn = boundary.origin
+    params = equation.params
+    boundary.inputs.sort(key=lambda entry: _ORDER.index(entry.role))
+    operands = [atoms[value] for value in boundary.operands]
+    inner = {
+        entry.inner: _variable(entry, atom, boundary) for entry, atom in zip(boundary.inputs, operands, strict=True)
+    }
+    results = [output.outer.origin for output in boundary.outputs]
+    if boundary.is_changed:
+        original = _body_of(equation)
+        body = _write(boundary.body, original.replace(invars=list(inner.values())), inner)
+        results = [_variable(o, atom, boundary) for o, atom in zip(boundary.outputs, body.outvars, strict=True)]
+        params = {**params, "jaxpr": body if original is params["jaxpr"] else jex.ClosedJaxpr(body, ())}
+        if boundary.kind is Kind.LOOP:
+            whole, carried, sliced = (sum(entry.role is role for entry in boundary.inputs) for role in _ORDER)
+            params |= jax_internals.scan_count_params(equation, whole, carried, sliced, len(results) - carried)
+        elif isinstance(params["prevent_cse"], tuple):
+            prevents = dict(zip(original.invars, params["prevent_cse"], strict=True))
+            params["prevent_cse"] = tuple(prevents.get(variable, any(prevents.values())) for variable in body.invars)
+    atoms |= {output.outer: result for output, result in zip(boundary.outputs, results, strict=True)}
+    written: jex.JaxprEqn = equation.replace(invars=operands, outvars=results, params=params)
+    return written
+
+
+def _variable(crossing: Input | Output, other_side: Atom, boundary: Boundary) -> Any:
+    """The variable that an input defines inside a body, or an output outside it."""
+    value = crossing.inner if isinstance(crossing, Input) else crossing.outer
+    if not value.is_new:
+        return value.origin
+    if crossing.role is Role.WHOLE:
+        return jex.Var(other_side.aval)
+    retyped = jax_internals.slice_type if isinstance(crossing, Input) else jax_internals.stack_type
+    return jex.Var(retyped(boundary.length, other_side.aval))
+
+
+def _body_of(equation: jex.JaxprEqn) -> jex.Jaxpr:
+    body: jex.Jaxpr = getattr(equation.params["jaxpr"], "jaxpr", equation.params["jaxpr"])
+    return body
+
+
+def _value(atom: Atom) -> Value:
+    return Value(shape_of(atom.aval), atom)

@@ -1,0 +1,80 @@
+"""Gives each loop body and checkpoint with attention all the code of its scores, so that kernels can recompute them.
+
+Masks that were computed outside sink in, and residuals that were stacked are computed again. Values are unchanged.
+Both only add work unless the attention then fuses, so the result is tried on the planner before it is kept.
+"""
+
+from collections.abc import Callable, Container
+from typing import Any, TypeVar
+
+from fusion.hlo.ir import Computation, Instruction, Module, reachable_computations
+from fusion.hlo.limits import MOST_INSTRUCTIONS
+from fusion.passes.loops.graph import Block, Value
+from fusion.passes.loops.masks import sink_masks
+from fusion.passes.loops.reader import is_plain, read_computation
+from fusion.passes.loops.residuals import recompute_residuals
+from fusion.passes.loops.scores import ingredients, score_dots, scores_from
+from fusion.passes.loops.writer import write_computation
+
+Code = TypeVar("Code")  # a computation or a jaxpr
+
+
+def localize_scores(module: Module, unfused: Callable[[Computation], Container[Instruction]]) -> Module:
+    """Takes an inlined and simplified module and gives one: the same object, if there is nothing to move."""
+
+    def localized(computation: Computation) -> Computation:
+        if not is_plain(computation) or not any(i.opcode in ("opt-barrier", "while") for i in computation.instructions):
+            return computation
+        return localize(computation, read_computation, write_computation, unfused)
+
+    if module.attributes.get("is_scheduled") == "true" or _size_with_bodies(module) > MOST_INSTRUCTIONS:
+        return module
+    rewritten = module.map_computations(localized)
+    return module if rewritten.entry is module.entry else rewritten
+
+
+def localize(
+    code: Code,
+    read: Callable[[Code], Block],
+    write: Callable[[Block, Code], Code],
+    unfused: Callable[[Code], Container[Any]],
+) -> Code:
+    """The rewrite, for either front end. `unfused` gives the values of a body that no kernel would compute."""
+    given_up: set[int] = set()
+    while True:
+        program = read(code)
+        numbers = {dot: number for number, dot in enumerate(score_dots(program)) if number not in given_up}
+        numbers |= {copy: numbers[dot] for copy, dot in _rewrite(program, set(numbers)).items()}
+        if not program.is_changed:
+            return code
+        rewritten = write(program, code)
+        with_scores = (block for block in program.blocks() if not block.written_values.keys().isdisjoint(numbers))
+        left = [(block.written_values, unfused(block.written)) for block in with_scores]
+        failed = {n for values, rest in left for dot, n in numbers.items() if dot in values and values[dot] in rest}
+        if not failed:
+            return rewritten
+        given_up |= failed
+
+
+def _rewrite(program: Block, dots: set[Value]) -> dict[Value, Value]:
+    """Returns each new copy of one of the dots, with its original."""
+    if not dots:
+        return {}
+    # Masks sink first, so that the code of a residual includes that of its mask.
+    hoisted = ingredients(scores_from(dots, program))
+    sink_masks(hoisted)
+    scores = scores_from(dots, program)
+    copies = recompute_residuals(program, set(scores), {*hoisted, *ingredients(scores)})
+    # The backward bodies have scores only now, and read the mask once more for their cotangent.
+    sink_masks(ingredients(scores_from(copies, program)))
+    program.prune()
+    return copies
+
+
+def _size_with_bodies(module: Module) -> int:
+    """Loops that share a body each get their own in the graph, which nesting could multiply without bound."""
+    sizes: dict[Computation, int] = {}
+    for computation in reachable_computations(module.entry):
+        bodies = sum(sizes[i.called["body"][0]] for i in computation.instructions if i.opcode == "while")
+        sizes[computation] = min(len(computation.instructions) + bodies, MOST_INSTRUCTIONS + 1)
+    return max(sizes.values())

@@ -1,0 +1,149 @@
+"""A loop graph that was read from HLO, as HLO again. A loop that did not change keeps its body and its condition."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from fusion.hlo.builder import Builder
+from fusion.hlo.ir import Computation, Instruction, integer_list
+from fusion.hlo.shape import Shape
+from fusion.passes.loops.graph import Block, Boundary, Kind, Operation, Role, Value
+from fusion.passes.loops.reader import While
+
+
+def write_computation(program: Block, original: Computation) -> Computation:
+    writer = _Writer(original)
+    writer.write(program)
+    return writer.finish(program, writer.read(program.results[0]))
+
+
+class _Writer:
+    """Writes one block. The instructions of `original` keep their names, and new ones avoid them."""
+
+    def __init__(self, original: Computation) -> None:
+        self._original, self._unwritten = original, set(original.instructions)
+        self.builder = Builder(instruction.name for instruction in original.instructions)
+        self.instructions: dict[Value, Instruction] = {}
+
+    def read(self, value: Value) -> Instruction:
+        return self.instructions[value.current]
+
+    def write(self, block: Block) -> None:
+        for node in block.nodes:
+            if isinstance(node, Operation):
+                (result,), operands = node.results, [self.read(operand) for operand in node.operands]
+                self.instructions[result] = self.like(node.origin, result.shape, operands, result.is_new)
+            elif node.kind is Kind.BARRIER:
+                self._barrier(node)
+            elif node.is_changed:
+                self._changed_loop(node)
+            else:
+                loop = self._of_tuple(node.origin.instruction, [self.read(value) for value in node.origin.initial])
+                for slot, result in node.origin.results.items():
+                    self.instructions[result] = self.element(loop, slot, result)
+
+    def finish(self, block: Block, root: Instruction) -> Computation:
+        computation = replace(self._original, instructions=self.builder.instructions, root=root)
+        block.written, block.written_values = computation, self.instructions
+        return computation
+
+    def like(
+        self, origin: Instruction, shape: Shape, operands: Sequence[Instruction], is_copy: bool = False
+    ) -> Instruction:
+        return self.builder.keep(replace(origin, name=self._name(origin, is_copy), shape=shape, operands=(*operands,)))
+
+    def element(self, whole: Instruction, slot: int, value: Value) -> Instruction:
+        element = self.builder.element(whole, slot)
+        if not value.is_new and value.origin.opcode == "get-tuple-element":
+            element.name = self._name(value.origin, is_copy=False)
+        return element
+
+    def _name(self, origin: Instruction, is_copy: bool) -> str:
+        if is_copy or origin not in self._unwritten:
+            return self.builder.names.fresh(origin.name)
+        self._unwritten.remove(origin)
+        return origin.name
+
+    def _of_tuple(self, origin: Instruction, elements: Sequence[Instruction]) -> Instruction:
+        whole = self.builder.tuple_of(elements)
+        return self.like(origin, whole.shape, [whole])
+
+    def _barrier(self, boundary: Boundary) -> None:
+        if boundary.inputs:
+            barrier = self._of_tuple(boundary.origin, [self.read(entry.outer) for entry in boundary.inputs])
+            for slot, entry in enumerate(boundary.inputs):
+                self.instructions[entry.inner] = self.element(barrier, slot, entry.inner)
+
+    def _changed_loop(self, boundary: Boundary) -> None:
+        """The slots are the outputs, carried ones first, and then each value that the loop only reads."""
+        loop: While = boundary.origin
+        boundary.outputs.sort(key=lambda output: output.role is not Role.CARRIED)
+        initial = [self.read(entry.outer) for entry in boundary.inputs if entry.role is Role.CARRIED]
+        for stack in boundary.outputs[len(initial) :]:
+            dtype, dims = stack.outer.shape.dtype, stack.outer.shape.dims
+            zero = {"pred": "false", "c64": "(0, 0)", "c128": "(0, 0)"}.get(dtype, "0")
+            initial.append(self.read(stack.buffer) if stack.buffer else self.builder.splat(dtype, zero, dims))
+        only_read = dict.fromkeys(entry.outer.current for entry in boundary.inputs if entry.role is not Role.CARRIED)
+        slots = {value: slot for slot, value in enumerate(only_read, start=len(initial))}
+        written = self._of_tuple(loop.instruction, [*initial, *map(self.read, only_read)])
+        written.called = {
+            "condition": (_condition(loop, written.shape),),
+            "body": (_body(boundary, written.shape, slots),),
+        }
+        for slot, output in enumerate(boundary.outputs):
+            self.instructions[output.outer] = self.element(written, slot, output.outer)
+
+
+def _body(boundary: Boundary, state: Shape, slots: dict[Value, int]) -> Computation:
+    loop: While = boundary.origin
+    original = loop.instruction.called["body"][0]
+    writer = _Writer(original)
+    builder, parameter = writer.builder, writer.like(original.parameters[0], state, [])
+    elements = [builder.element(parameter, slot) for slot in range(len(state.elements))]
+    indices = _Indices(builder, boundary, elements)
+    carried = iter(elements)
+    for entry in boundary.inputs:
+        value = next(carried) if entry.role is Role.CARRIED else elements[slots[entry.outer.current]]
+        if entry.role is Role.STACKED:
+            row = Shape(value.shape.dtype, (1, *entry.inner.shape.dims))
+            sizes = integer_list(row.dims)
+            sliced = builder.add("dynamic-slice", row, value, *indices.into(value), dynamic_slice_sizes=sizes)
+            value = builder.reshape(sliced, row.dims[1:])
+        writer.instructions[entry.inner] = value
+    writer.write(boundary.body)
+    for slot, output in enumerate(boundary.outputs):
+        value, stack = writer.read(output.inner), elements[slot]
+        if output.role is Role.STACKED:
+            update = builder.reshape(value, (1, *value.shape.dims))
+            value = builder.add("dynamic-update-slice", stack.shape, stack, update, *indices.into(stack))
+        elements[slot] = value
+    return writer.finish(boundary.body, writer.like(original.root, state, elements))
+
+
+class _Indices:
+    """Where this iteration's slice of a stack starts. Only a loop with a counter has stacks."""
+
+    def __init__(self, builder: Builder, boundary: Boundary, elements: Sequence[Instruction]) -> None:
+        loop: While = boundary.origin
+        if loop.counter is not None:
+            self._first = counter = elements[loop.carried.index(loop.counter)]
+            self._zero = builder.scalar(counter.shape.dtype, "0")
+            if loop.is_reversed:
+                last = builder.scalar(counter.shape.dtype, str(boundary.length - 1))
+                self._first = builder.add("subtract", counter.shape, last, counter)
+
+    def into(self, stack: Instruction) -> list[Instruction]:
+        return [self._first, *[self._zero] * (stack.shape.rank - 1)]
+
+
+def _condition(loop: While, state: Shape) -> Computation:
+    """All that it reads is carried."""
+    original = loop.instruction.called["condition"][0]
+    slots = {old: new for new, old in enumerate(loop.carried)}
+    new: dict[Instruction, Instruction] = {}
+    for instruction in original.instructions:
+        new[instruction] = copy = instruction.rewired(new)
+        if copy.opcode == "parameter":
+            copy.shape = state
+        elif any(operand.opcode == "parameter" for operand in copy.operands):
+            copy.attributes = {**copy.attributes, "index": str(slots[copy.integers("index")[0]])}
+    return replace(original, instructions=list(new.values()), root=new[original.root])
