@@ -155,7 +155,7 @@ class Welford(Accumulator):
 
         # Taken about the running mean, the block's sums neither overflow nor cancel sooner than the written ones.
         offsets = writer.define("offsets", block.compute(self._values) - block.from_lanes(mean))
-        added_count = total("block_count", constant(1.0, mean.dtype))
+        added_count = writer.define("block_count", block.columns_of_a_lane(mean.dtype))
         delta = writer.define("delta", total("block_sum", offsets) / apply("maximum", added_count, 1.0))
         centred = writer.define("centred", offsets - block.from_lanes(delta))
         share = writer.define("share", added_count / apply("maximum", count + added_count, 1.0))

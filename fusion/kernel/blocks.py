@@ -130,6 +130,12 @@ class Block(Frame):
         )
         return reduce_tile(combiner, adjacent, 1, keeps_axis=False)
 
+    def columns_of_a_lane(self, dtype: str) -> Expression:
+        """How many columns each lane has, without the padding."""
+        if self._limit is None:
+            return convert(lifted(self.columns.size) // self.rows.lanes, dtype)
+        return self.reduce_to_lanes("add", self.padded_with(0.0, constant(1.0, dtype)))
+
     def from_lanes(self, per_lane: Expression) -> Expression:
         """A value of each lane, in all the columns that the lane has."""
         if self.rows.lanes == 1:

@@ -10,7 +10,7 @@ from fusion.hlo.ir import Instruction, past_views
 from fusion.hlo.literals import splat_value
 from fusion.kernel.accumulators import LEAST_SAFE_SUM, Accumulator, Component, Join, State, Total, added, is_finite
 from fusion.kernel.blocks import Block, Rows
-from fusion.kernel.expressions import FALSE, TRUE, Expression, Variable, apply, constant, convert, select
+from fusion.kernel.expressions import FALSE, TRUE, Expression, Variable, apply, constant, convert, reduce_tile, select
 from fusion.kernel.frame import LOG2_E, all_of, exponential, identity
 from fusion.schedule.contractions import Contraction
 from fusion.schedule.online import peel_scale
@@ -148,12 +148,14 @@ class OnlineSoftmax(Accumulator):
         is_plain = reduction.is_exponential and not (dot or reduction.is_weighted or reduction.deferred)
         if is_plain and reduction.is_shifted_by_max and len(reduction.shifts) == 1:
             return Total(value)  # the max is among the terms, so nothing underflows; and a NaN is the written sum's too
+        # A dot's head is judged by its largest element: a test of each would cost the loop registers.
+        largest = writer.define("largest", reduce_tile("maximum", abs(running), 1))
         if reduction.is_exponential or reduction.deferred:
             in_f16 = reduction.rounds_to_f16 or bool(dot and dot.compute_type == "f16")
             holds &= writer.define(
-                "is_accurate", _keeps_its_digits(running, writer.define("size", abs(factor)), in_f16)
+                "is_accurate", _keeps_its_digits(largest, writer.define("size", abs(factor)), in_f16)
             )
-        holds &= is_finite(value)
+        holds &= is_finite(largest * factor)
         # With no visible key, all the terms are the same, 0 or NaN, and the product above is that too.
         sees_nothing = apply("EQ", state[self._max], -math.inf)
         masks = {past_views(mask.condition) for mask in rows.schedule.masks if not mask.hides_when}
@@ -207,12 +209,12 @@ def _applied(step: Instruction, operands: list[Expression], factor: Expression) 
 
 
 def _keeps_its_digits(running: Expression, factor: Expression, in_f16: bool) -> Expression:
-    """Whether `running * factor` is as accurate as a sum of terms that were each scaled first."""
+    """Whether `running * factor` is as accurate as a sum of terms that were each scaled first. Both are sizes."""
     harmless, largest, least = (
         limit if factor.dtype == "f32" else constant(limit.value, factor.dtype)
         for limit in (_HARMLESS_FACTOR, _LARGEST_FACTOR, _LEAST_FACTOR)
     )
     is_safe = factor <= harmless
     if not in_f16:
-        is_safe |= (factor <= largest) & (abs(running) >= LEAST_SAFE_SUM[running.dtype])
+        is_safe |= (factor <= largest) & (running >= LEAST_SAFE_SUM[running.dtype])
     return is_safe & ((factor >= least) | apply("EQ", running, 0.0))

@@ -53,4 +53,5 @@ def convolution_tiling(plan: LoopPlan, device: Device, kind: Kind | None) -> Til
     )
     programs = gemm.bundles * ceil_div(gemm.rows, tiles[0].rows) * ceil_div(gemm.columns, tiles[0].width)
     wanted = min(4 * architecture(device).processors // programs, gemm.depth // LEAST_SUM_OF_A_PART)
-    return replace(product_tiling(plan.region, tiles, parts_for(wanted, kind)), bundle=bundle, peels_tail=False)
+    tiling = product_tiling(plan.region, tiles, parts_for(wanted, kind))
+    return replace(tiling, bundle=bundle, peels_tail=False, rare_columns=LEAST_SIDE)
