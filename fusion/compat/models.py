@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -39,11 +40,24 @@ def truncated_to_tf32(x: Array) -> Array:
     return result
 
 
-def rounded_to_tf32(x: Array) -> Array:
-    """To nearest, with ties away from zero."""
-    return np.where(
-        np.isnan(x), np.float32("nan"), truncated_to_tf32(np.asarray(x).view(np.uint32) + np.uint32(0x1000))
-    )
+def _rounded(x: Array, dropped_bits: int, ties_to_even: bool) -> Array:
+    """An f32 to the nearest one whose low bits are zero. Ties go to even, or else away from zero."""
+    bits, half = np.asarray(x).view(np.uint32), np.uint32(1 << dropped_bits - 1)
+    bits = bits + (half - 1 + (bits >> dropped_bits & 1) if ties_to_even else half)
+    return np.where(np.isnan(x), np.float32("nan"), (bits >> dropped_bits << dropped_bits).view(np.float32))
+
+
+def _fast_dividef(x: Array, y: Array) -> Array:
+    """A product with the reciprocal, which is flushed to zero if it is subnormal."""
+    result: Array = x * np.where(np.abs(y) > 2.0**126, np.copysign(np.float32(0), y), 1 / y)
+    return result
+
+
+_CONVERSIONS: dict[str, ArrayFunction] = {
+    "cvt.rna.tf32.f32": partial(_rounded, dropped_bits=13, ties_to_even=False),
+    "cvt.rn.tf32.f32": partial(_rounded, dropped_bits=13, ties_to_even=True),
+    "cvt.rn.bf16x2.f32": partial(_rounded, dropped_bits=16, ties_to_even=True),  # with zero as its lower half
+}
 
 
 _EXACT: dict[str, ArrayFunction] = {
@@ -55,12 +69,13 @@ _EXACT: dict[str, ArrayFunction] = {
     "round": _round_half_away,
 }
 
-LIBRARY = {name: _in_f64(function) for name, function in _EXACT.items()} | {"fast_tanhf": _fast_tanhf}
+LIBRARY = {name: _in_f64(function) for name, function in _EXACT.items()}
+LIBRARY |= {"fast_tanhf": _fast_tanhf, "fast_dividef": _fast_dividef}
 
 
 def instruction_model(name: str) -> ArrayFunction:
-    if name == "cvt.rna.tf32.f32":
-        return rounded_to_tf32
+    if name in _CONVERSIONS:
+        return _CONVERSIONS[name]
     if "tanh" not in name:
         raise NotImplementedError(f"the interpreter has no model of {name}")
     return _approximate_tanh

@@ -138,13 +138,19 @@ def _f8_bits(
 
 
 @triton.jit
-def _cvt_tf32(x):
-    return tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [x], dtype=tl.float32, is_pure=True, pack=1)
+def _round_bf16(x):
+    """A pair of bf16 whose lower half is zero has the bits of its upper half in f32."""
+    return tl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $1, 0f00000000;", "=r,r", [x], tl.float32, True, 1)
+
+
+@triton.jit
+def _cvt_tf32(x, NAME: tl.constexpr):
+    return tl.inline_asm_elementwise(NAME + " $0, $1;", "=r,r", [x], dtype=tl.float32, is_pure=True, pack=1)
 
 
 @triton.jit
 def _round_tf32(x):
-    """To nearest with ties away from zero, like NVIDIA's instruction."""
+    """To nearest with ties away from zero, like NVIDIA's cvt.rna."""
     rounded = ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
     return tl.where(x != x, float("nan"), rounded)
 

@@ -7,7 +7,8 @@ result's type, `{U}` and `{S}` the unsigned and the signed integer of that width
 from fusion.emit.types import triton_type
 from fusion.hlo import dtypes
 from fusion.kernel.expressions import INDEX, WIDE_INDEX, Elementwise
-from fusion.target.devices import Device, is_nvidia
+from fusion.target.devices import Device, compute_capability, is_nvidia
+from fusion.target.products import rounds_tf32_ties_to_even
 from fusion.target.tanh import FAST_TANHF, LIBRARY, tanh_path
 
 _ANY = {
@@ -88,6 +89,7 @@ _FLOAT = (
         "sqrt": "tl.sqrt_rn(x)",
         "rsqrt": "tl.rsqrt(x)",
         "fast-exp2": "tl.exp2(x)",
+        "fast-divide": "libdevice.fast_dividef(x, y)",
     }
 )
 _F64 = _FLOAT | {"sqrt": "tl.sqrt(x)", "rsqrt": "1.0 / tl.sqrt(x)"}
@@ -112,7 +114,10 @@ def template_of(operation: Elementwise, device: Device, has_pairs: bool) -> str:
     if opcode == "tanh":
         return _tanh(dtype, device, has_pairs)
     if opcode == "round-tf32":
-        return "_cvt_tf32(x)" if is_nvidia(device) else "_round_tf32(x)"
+        mode = "rn" if rounds_tf32_ties_to_even(device) else "rna"
+        return f"_cvt_tf32(x, 'cvt.{mode}.tf32.f32')" if is_nvidia(device) else "_round_tf32(x)"
+    if opcode == "round-bf16":
+        return "_round_bf16(x)" if compute_capability(device) >= 80 else "x.to(tl.bfloat16).to(tl.float32)"
     if dtype in (INDEX, WIDE_INDEX):
         return _INDEX[opcode]
     dtype = operation.dtype if opcode == "bitcast-convert" else dtype

@@ -25,10 +25,12 @@ def statement_lines(statements: Sequence[Statement], values: ValuePrinter, inden
                 yield from call_lines("tl.store", [ast.unparse(each) for each in arguments], indent)
             case For(variable=variable, stages=stages):
                 bounds = [ast.unparse(values.size(operand)) for operand in operands]
-                function, options = ("range", []) if stages is None else ("tl.range", [f"num_stages={stages}"])
+                options = [] if stages is None else [f"num_stages={ast.unparse(values.size(stages))}"]
+                function = "tl.range" if options else "range"
                 yield from call_lines(f"for {variable.name} in {function}", bounds + options, indent, ":")
             case While() | If():
-                yield f"{indent}{type(statement).__name__.lower()} {ast.unparse(values.tree(operands[0]))}:"
+                keyword = "if" if isinstance(statement, If) else "while"
+                yield f"{indent}{keyword} {ast.unparse(values.tree(operands[0]))}:"
             case Barrier():
                 yield f"{indent}tl.debug_barrier()"
             case Phase(comment=comment):

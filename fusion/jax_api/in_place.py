@@ -28,5 +28,5 @@ def _is_safe(kernel: LoweredKernel, read: Buffer, written: Buffer, device: Devic
     # With fewer elements than threads, a second warp loads the same element, at a time of its own. The autotuner
     # may pick any configuration, so all must be safe.
     warp_size = architecture(device).warp_size
-    has_one_reader = all(tile.rows * tile.columns >= tile.warps * warp_size for tile, _ in writer.configs)
+    has_one_reader = all(tile.rows * tile.columns >= tile.warps * warp_size for tile, *_ in writer.configs)
     return has_one_reader and may_overwrite(writer, read, written)

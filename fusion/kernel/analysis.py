@@ -8,14 +8,14 @@ from fusion.kernel.ir import Assign, Barrier, For, Launch, LoweredKernel, Phase,
 
 
 def traffic(kernel: LoweredKernel) -> int:
-    """Estimated bytes that cross memory for ordinary inputs.
+    """Estimated bytes that cross memory for ordinary inputs, in the first configuration.
 
     Each buffer counts once, and scratch once more. A row that a sweep reads again counts again, although that may
     hit the cache. What programs read in common, such as a norm's weights or attention's keys, is left to the cache.
     """
     total = sum(buffer.shape.bytes for buffer in (*kernel.operands, *kernel.results, *kernel.scratch, *kernel.scratch))
     for launch in kernel.launches:
-        for phase in _usual_phases(launch.body):
+        for phase in _usual_phases(launch.variants[0]):
             loads = (each for statement in walk(phase.body) for each in loads_in(statement))
             total += sum(buffer.shape.bytes for buffer in {each.buffer for each in loads if each.is_read_again})
     return total
@@ -28,7 +28,10 @@ def may_overwrite(launch: Launch, operand: Buffer, result: Buffer) -> bool:
     since each address is stored once. Any other load has to come before all the stores and outside their loops,
     and no other program may be storing into the same row.
     """
-    statements = list(walk(launch.body))
+    return all(_may_overwrite(list(walk(body)), operand, result, launch.shares_rows) for body in launch.variants)
+
+
+def _may_overwrite(statements: list[Statement], operand: Buffer, result: Buffer, shares_rows: bool) -> bool:
     order = {id(statement): place for place, statement in enumerate(statements)}
     stores = [each for each in statements if isinstance(each, Store) and each.buffer == result]
     paired = {id(source) for store in stores for source in _loads_behind(store, operand, statements)}
@@ -44,7 +47,7 @@ def may_overwrite(launch: Launch, operand: Buffer, result: Buffer) -> bool:
             between = statements[order[id(statement)] : first_store]
             # The threads that load a whole block meet in its reduction, which the stores wait for.
             is_ordered = COLUMNS in each.shape or any(isinstance(other, Barrier) for other in between)
-            if launch.shares_rows or not between or not is_ordered:
+            if shares_rows or not between or not is_ordered:
                 return False
     return True
 

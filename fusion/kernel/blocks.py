@@ -11,11 +11,13 @@ from fusion.kernel.expressions import (
     COLUMNS,
     LANES,
     ROWS,
+    Buffer,
     Expression,
     Operand,
     Size,
     Transpose,
     apply,
+    arange,
     broadcast,
     constant,
     convert,
@@ -28,8 +30,9 @@ from fusion.kernel.expressions import (
 from fusion.kernel.frame import Context, Frame, Side, identity, side_of
 from fusion.kernel.grid import Place
 from fusion.kernel.windows import Windows
-from fusion.region.axes import COLUMN, ROW
+from fusion.region.axes import COLUMN, ROW, Digits
 from fusion.schedule.contractions import Contraction
+from fusion.schedule.pipelining import repeats_in_each_block
 from fusion.schedule.product_tiles import padded, summed_at_once
 
 
@@ -116,6 +119,13 @@ class Block(Frame):
         inner = copy.copy(self)
         inner.values = self.values.new_child()
         return inner
+
+    def load(self, buffer: Buffer, digits: Digits, padding: Expression | None = None) -> Expression:
+        schedule, size = self.schedule, self.columns.size
+        if schedule.loops.contractions or not repeats_in_each_block(digits, schedule.length, schedule.narrowest_block):
+            return super().load(buffer, digits, padding)
+        first_block = Frame(self.context, {**self.sides, COLUMN: Side(arange(size, 1), size)})
+        return first_block.load(buffer, digits, padding)  # which leaves the loop
 
     def padded_with(self, padding: Operand, tile: Expression) -> Expression:
         return select(self.columns.loaded, tile, padding)

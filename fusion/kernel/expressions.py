@@ -89,7 +89,11 @@ class Range(Expression):
 
 @dataclass(frozen=True, slots=True)
 class Elementwise(Expression):
-    """An HLO operation with HLO's semantics, a comparison, or `quotient`, `modulo`, `fast-exp2` or `round-tf32`."""
+    """An HLO operation with HLO's semantics, a comparison, or one of the kernel IR's own operations.
+
+    Those are `quotient` and `modulo` on indices, `fast-exp2` and `fast-divide`, and `round-tf32` and `round-bf16`,
+    whose results stay in f32.
+    """
 
     opcode: str
     attributes: tuple[int, ...] = ()
@@ -138,6 +142,7 @@ def constant(value: Scalar, dtype: str, name: str = "") -> Constant:
 TRUE, FALSE = constant(True, "pred"), constant(False, "pred")
 # The constants that each configuration of a kernel sets.
 ROWS, COLUMNS, WIDTH, LANES = (Variable(INDEX, (), (), name) for name in ("ROWS", "COLUMNS", "WIDTH", "LANES"))
+STAGES = Variable(INDEX, (), (), "STAGES")
 
 _ON_INDICES: dict[str, Callable[[Any, Any], Any]] = {
     "add": operator.add,

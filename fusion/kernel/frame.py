@@ -19,11 +19,13 @@ from fusion.kernel.expressions import (
     arange,
     constant,
     convert,
+    joint_shape,
     lifted,
     load,
 )
 from fusion.kernel.writer import Writer
 from fusion.region.axes import STEP, Digits, storage_digits
+from fusion.schedule.precision import has_normal_reciprocal, is_logistic
 from fusion.schedule.schedule import Schedule
 
 LOG2_E = constant(math.log2(math.e), "f32", "LOG2_E")
@@ -45,7 +47,7 @@ class Context:
     schedule: Schedule
     writer: Writer
     buffers: Mapping[Instruction, Buffer]  # of parameters and results; for a partial reduction, of its partial results
-    coarse: frozenset[Instruction]  # the values that may take the fast exponential
+    coarse: frozenset[Instruction]  # the values that may take a fast exponential or division
     first_row: Expression  # has the digits that all the program's rows share
     step: Expression = field(default_factory=lambda: lifted(0))  # the index along the step axis
 
@@ -154,7 +156,12 @@ class Frame:
         if opcode in ("exponential", "exp2") and value in self.context.coarse:
             return exponential(opcode, x, 1.0, is_fast=True)
         if opcode == "logistic" and value in self.context.coarse:
-            return 1.0 / (1.0 + apply("fast-exp2", x * -LOG2_E.value))
+            return apply("fast-divide", 1.0, 1.0 + apply("fast-exp2", x * -LOG2_E.value))
+        if opcode == "divide" and value in self.context.coarse:
+            if is_logistic(value):
+                return apply("fast-divide", *operands)
+            if operands[1].shape != joint_shape(*operands) and has_normal_reciprocal(value.operands[1]):
+                return x * self.writer.define("reciprocal", 1.0 / operands[1])
         bits = tuple(each for key in ("exponent_bits", "mantissa_bits") for each in value.integers(key))
         return apply(
             value.attributes["direction"] if opcode == "compare" else opcode, *operands, dtype=dtype, attributes=bits

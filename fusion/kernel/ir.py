@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from fusion.kernel.expressions import COLUMNS, LANES, ROWS, WIDTH, Buffer, Expression, Load, Variable
+from fusion.kernel.expressions import COLUMNS, LANES, ROWS, STAGES, WIDTH, Buffer, Expression, Load, Variable
 from fusion.schedule.tiling import Tile
 
 
@@ -33,7 +33,7 @@ class For(Statement):
     """The operands are the start, the stop and the step."""
 
     variable: Variable
-    stages: int | None = None  # of its pipeline, if not the launch's
+    stages: int | Variable | None = None  # of its pipeline, if not the launch's
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +44,11 @@ class While(Statement):
 @dataclass(frozen=True, slots=True)
 class If(Statement):
     """The one operand is the condition, which is the same for the whole program."""
+
+
+@dataclass(frozen=True, slots=True)
+class Variant(If):
+    """A function's whole body, for the configurations whose constants meet the condition. The rest leave it out."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,10 +67,12 @@ class Phase(Statement):
 class Config(NamedTuple):
     tile: Tile
     programs: int  # the grid has one dimension: the other two stop at 65,535
+    names_stages: bool = False  # whether the function's loops take their stages from a constant
 
     @property
     def constants(self) -> dict[str, int]:
         sides = {ROWS: self.tile.rows, COLUMNS: self.tile.columns, WIDTH: self.tile.width, LANES: self.tile.lanes}
+        sides[STAGES] = self.tile.stages if self.names_stages else 0
         return {constant.name: size for constant, size in sides.items() if size}
 
     @property
@@ -83,6 +90,11 @@ class Launch:
     configs: tuple[Config, ...]
     body: list[Statement] = field(compare=False, repr=False)
     shares_rows: bool = False  # whether several programs work on one row
+
+    @property
+    def variants(self) -> list[list[Statement]]:
+        """The bodies of which each configuration runs one. The first configuration runs the first."""
+        return [each.body for each in self.body if isinstance(each, Variant)] or [self.body]
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,7 +1,9 @@
 """A schedule to the kernel IR."""
 
+import copy
 from collections.abc import Mapping
 from contextlib import nullcontext
+from dataclasses import replace
 
 from fusion.hlo.errors import FusionError
 from fusion.hlo.ir import Instruction
@@ -11,8 +13,9 @@ from fusion.kernel.blocks import Block, Rows
 from fusion.kernel.expressions import COLUMNS, ROWS, TRUE, Buffer, Expression, apply, broadcast, reduce_tile
 from fusion.kernel.frame import Context, identity, side_of
 from fusion.kernel.grid import Place
-from fusion.kernel.ir import Config, Launch, LoweredKernel, Store, loads_in, walk
+from fusion.kernel.ir import Config, Launch, LoweredKernel, Statement, Store, Variant, loads_in, walk
 from fusion.kernel.names import Identifiers
+from fusion.kernel.optimize import with_invariant_loads_hoisted, with_loops_pipelined, with_round_trips_joined
 from fusion.kernel.partials import column_sum_terms, store_column_sum, store_segment_sum
 from fusion.kernel.splitting import save
 from fusion.kernel.sweeps import Sweeper
@@ -67,6 +70,10 @@ class _Lowering:
     def launches(self) -> list[Launch]:
         write = {Kind.RESIDENT: self._resident, Kind.STREAMED: self._streamed, Kind.SPLIT: self._split}
         own = self._tiles() if self._loops.stores_tiles else write[self._schedule.kind]()
+        if alternative := self._schedule.alternative:
+            other = copy.copy(self)
+            other._schedule, other._loops, other._names = alternative, alternative.loops, Identifiers()
+            own = [_either(own[0], other._streamed()[0], alternative.length)]
         return own + [launch for each in self._finishers for launch in each.launches()]
 
     def _resident(self) -> list[Launch]:
@@ -85,6 +92,8 @@ class _Lowering:
             rows = Rows(context, place, step)
             block = Block(rows, 0, is_ragged)
             block.values = rows.values
+            with writer.phase("Start every load from memory before the first barrier."):
+                block.compute_all(value for value in schedule.region.body.parameters if ROW in self._loops.spans[value])
             unfinished: dict[Instruction, Expression] = {}  # totals whose initial value may not be known yet
             for number, sweep in enumerate(self._loops.sweeps, 1):
                 with writer.phase(f"Sweep {number} of {len(self._loops.sweeps)}, in registers: {sweep.purpose}."):
@@ -158,14 +167,31 @@ class _Lowering:
                     frames[axis].store_result(result, mask)
 
     def _launch(self, context: Context, parts: int) -> Launch:
-        schedule, body = self._schedule, context.writer.finished()
+        schedule, body = self._schedule, with_round_trips_joined(context.writer.finished())
+        tiles = schedule.tiles if parts == schedule.tiling.parts else schedule.tiles[:1]  # merging has no loop to tune
+        names_stages = not self._loops.contractions and any(tile.stages > 1 for tile in tiles)
+        if not self._loops.contractions:  # the operands of those are placed with an eye on registers
+            body = with_invariant_loads_hoisted(body)
+        if names_stages:
+            body = with_loops_pipelined(body)
         loaded = {each.buffer: None for statement in walk(body) for each in loads_in(statement)}
         inputs = dict.fromkeys([*(buffer for buffer in self._operands if buffer in loaded), *loaded])
         outputs = {statement.buffer: None for statement in walk(body) if isinstance(statement, Store)}
-        tiles = schedule.tiles if parts == schedule.tiling.parts else schedule.tiles[:1]  # merging has no loop to tune
-        configs = tuple(Config(tile, schedule.programs(tile, parts)) for tile in tiles)
+        configs = tuple(Config(tile, schedule.programs(tile, parts), names_stages) for tile in tiles)
         name = self._names.fresh(self._label, "_kernel")
         return Launch(name, tuple(inputs), tuple(outputs), configs, body, shares_rows=parts > 1)
+
+
+def _either(resident: Launch, streamed: Launch, length: int) -> Launch:
+    """One function for both, since the autotuner chooses among configurations, which set the same constants."""
+    names_stages = streamed.configs[0].names_stages
+    held = (Config(each.tile._replace(lanes=1), each.programs, names_stages) for each in resident.configs)
+    body: list[Statement] = [
+        Variant((apply("GE", COLUMNS, length),), resident.body),
+        Variant((apply("LT", COLUMNS, length),), streamed.body),
+    ]
+    inputs = tuple(dict.fromkeys(resident.inputs + streamed.inputs))
+    return replace(resident, inputs=inputs, configs=(*held, *streamed.configs), body=body)
 
 
 def _row_total(block: Block, reduce: Instruction) -> Expression:

@@ -28,7 +28,7 @@ from fusion.kernel.grid import Place
 from fusion.kernel.online_softmax import OnlineSoftmax
 from fusion.kernel.partials import column_sum_terms, store_column_sum, store_segment_sum
 from fusion.kernel.splitting import join_parts
-from fusion.kernel.traversal import visit_all_blocks, visit_blocks
+from fusion.kernel.traversal import visit_all_blocks, visit_backwards, visit_blocks
 from fusion.region.axes import COLUMN, ROW
 from fusion.schedule.loops import Sweep
 from fusion.schedule.masks import HIGHEST_FILL
@@ -77,7 +77,10 @@ class Sweeper:
 
             online = [each for each in accumulators if isinstance(each, OnlineSoftmax) and self._place.parts == 1]
             needs_hidden = reduce(operator.or_, (self._sees_only_fills(each, state) for each in online), FALSE)
-            visit_blocks(rows, self._place, visit, needs_hidden)
+            if self._schedule.tiling.turns_back and index % 2:
+                visit_backwards(rows, visit)
+            else:
+                visit_blocks(rows, self._place, visit, needs_hidden)
         return _joined_lanes(accumulators, state, rows)
 
     def merge(self, index: int, saved: Mapping[Component, Buffer]) -> State:

@@ -31,17 +31,24 @@ def visit_blocks(rows: Rows, place: Place, visit: Visit, needs_hidden: Expressio
 
     If `needs_hidden` holds for some row once the visible blocks are done, the hidden ones are visited too.
     """
-    schedule, writer, (first, last) = rows.schedule, rows.writer, place.columns()
+    schedule, (first, last) = rows.schedule, place.columns()
     length, is_ragged = schedule.length, schedule.length % schedule.widest_block > 0
     if schedule.masks:
         _visit_unless_hidden(rows, first, last, visit, needs_hidden)
     elif is_ragged and schedule.tiling.peels_tail and place.parts == 1 and length > schedule.widest_block:
-        whole = length // COLUMNS * COLUMNS
-        _loop(rows, 0, whole, False, visit)
-        with writer.phase("The last block is ragged, so only it needs masks."), writer.when(length % COLUMNS > 0):
-            visit(Block(rows, whole, is_ragged=True))
+        _loop(rows, 0, length // COLUMNS * COLUMNS, False, visit)
+        _visit_tail(rows, visit)
     else:
         _loop(rows, first, last, is_ragged, visit)
+
+
+def visit_backwards(rows: Rows, visit: Visit) -> None:
+    """Every block of the row, from the last to the first."""
+    writer, whole = rows.writer, rows.schedule.length // COLUMNS * COLUMNS
+    if rows.schedule.length % rows.schedule.widest_block:
+        _visit_tail(rows, visit)
+    with writer.phase("From the end, which the cache saw last."), writer.loop("done", 0, whole, COLUMNS) as done:
+        visit(Block(rows, whole - COLUMNS - done, is_ragged=False))
 
 
 def visit_all_blocks(rows: Rows, visit: Visit) -> None:
@@ -54,6 +61,12 @@ def visit_all_blocks(rows: Rows, visit: Visit) -> None:
 def _loop(rows: Rows, first: Operand, last: Operand, is_ragged: bool, visit: Visit) -> None:
     with rows.writer.loop("start", first, last, COLUMNS) as start:
         visit(Block(rows, start, is_ragged))
+
+
+def _visit_tail(rows: Rows, visit: Visit) -> None:
+    writer, length = rows.writer, rows.schedule.length
+    with writer.phase("The last block is ragged, so only it needs masks."), writer.when(length % COLUMNS > 0):
+        visit(Block(rows, length // COLUMNS * COLUMNS, is_ragged=True))
 
 
 def _visit_unless_hidden(

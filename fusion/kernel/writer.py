@@ -1,11 +1,8 @@
 """Writing the statements of one function, in order."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import replace
 
-from fusion.hlo.ir import post_order
 from fusion.kernel.expressions import (
     INDEX,
     Buffer,
@@ -17,8 +14,9 @@ from fusion.kernel.expressions import (
     joint_shape,
     lifted,
 )
-from fusion.kernel.ir import Assign, Barrier, For, If, Phase, Statement, Store, While, walk
+from fusion.kernel.ir import Assign, Barrier, For, If, Phase, Statement, Store, While
 from fusion.kernel.names import Identifiers
+from fusion.kernel.optimize import without_dead_code
 
 
 class Writer:
@@ -71,17 +69,7 @@ class Writer:
     def finished(self) -> list[Statement]:
         """The statements that some store depends on."""
         (body,) = self._open
-        reads: defaultdict[str | None, list[str]] = defaultdict(list)  # by variable; None stands for memory
-
-        def record(statements: list[Statement], conditions: list[str]) -> None:
-            for statement in statements:
-                read = [v.name for operand in statement.operands for v in operand.walk() if isinstance(v, Variable)]
-                if isinstance(statement, Assign | Store):
-                    reads[statement.variable.name if isinstance(statement, Assign) else None] += read + conditions
-                record(statement.body, read + conditions)
-
-        record(body, [])
-        return _pruned(body, set(post_order(reads[None], reads.__getitem__)))
+        return without_dead_code(body)
 
     @contextmanager
     def _inside(self, statement: Statement) -> Iterator[None]:
@@ -89,15 +77,3 @@ class Writer:
         self._open.append(statement.body)
         yield
         self._open.pop()
-
-
-def _pruned(statements: list[Statement], live: set[str]) -> list[Statement]:
-    def is_needed(statement: Statement) -> bool:
-        if isinstance(statement, Assign):
-            return statement.variable.name in live
-        return isinstance(statement, Store | Barrier)
-
-    kept = (statement for statement in statements if any(map(is_needed, walk([statement]))))
-    return [
-        replace(statement, body=_pruned(statement.body, live)) if statement.body else statement for statement in kept
-    ]

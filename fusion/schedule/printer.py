@@ -38,7 +38,10 @@ def print_schedule(schedule: Schedule) -> str:
         lines += [f"    store %{result.name}" for result in sweep.stores]
     lines += [f"skip blocks where %{mask.condition.name} is all {mask.hides_when}" for mask in schedule.masks]
     lines += [f"tile {each.rows}x{each.columns}, {each.warps} warps, {each.stages} stages" for each in schedule.tiles]
-    return "\n".join(lines) + "\n"
+    alternative = (
+        f"or, if the autotuner prefers, {print_schedule(schedule.alternative)}" if schedule.alternative else ""
+    )
+    return "\n".join(lines) + "\n" + alternative
 
 
 def _text(reduction: Reduction) -> str:

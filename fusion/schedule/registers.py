@@ -21,10 +21,11 @@ class Pressure:
     A resident softmax keeps one word an element, so a row of 32,768 fits in the registers of 1,024 threads.
     """
 
-    def __init__(self, plan: LoopPlan, resident: bool) -> None:
-        self._plan = plan
+    def __init__(self, plan: LoopPlan, resident: bool, vector: int = 1) -> None:
+        """`vector` adjacent columns share the running totals of a loop."""
+        self._plan, self._vector = plan, vector
         counts_columns = any(value.opcode == "iota" and plan.has_columns(value) for value in plan.spans)
-        self.words = max(1.0, self._resident() if resident else self._streamed()) + counts_columns
+        self.words = max(1.0, self._resident() if resident else self._streamed()) + counts_columns / vector
 
     def fits(self, tile: Tile, device: Device) -> bool:
         threads = tile.warps * architecture(device).warp_size
@@ -43,13 +44,18 @@ class Pressure:
             born |= dict.fromkeys(fresh, index)
             for value in (*sweep.inputs, *(read for user in fresh for read in plan.dependencies(user))):
                 last_read[past_views(value)] = index
+        operands = [value for value in born if value.opcode == "parameter" and plan.has_columns(value)]
+        # A program that sums over rows takes several tiles of them, and keeps what they share.
+        kept = [value for value in operands if plan.column_sums and ROW not in plan.spans[value]]
         peak = 0.0
         for index in range(len(plan.sweeps)):
             arriving = self._words(value for value in last_read if born[value] < index <= last_read[value])
             leaving = self._words(value for value in last_read if born[value] <= index < last_read[value])
-            loads = [value for value in born if born[value] == index and value.opcode == "parameter"]
-            peak = max(peak, leaving, arriving + self._words(loads))
-        return peak + sum(_width(reduce) for reduce in plan.column_sums)
+            loads = [value for value in operands if born[value] == index and value not in kept]
+            waiting = [value for value in operands if born[value] > index and ROW in plan.spans[value]]
+            packed = sum(dtypes.bits(value.shape.dtype) / 32 for value in waiting)
+            peak = max(peak, packed + max(leaving, arriving + self._words(loads)))
+        return peak + sum(map(_width, plan.column_sums + kept))
 
     def _streamed(self) -> float:
         peak = 0.0
@@ -57,7 +63,7 @@ class Pressure:
             loads = [value for value in self._plan.needed_for(sweep.inputs) if value.opcode == "parameter"]
             accumulators = sum(_accumulators(each) * _width(each.instruction) for each in sweep.reductions)
             working = max(map(_width, sweep.inputs), default=1) * (1 + len(sweep.column_sums + sweep.segment_sums))
-            peak = max(peak, self._words(loads) + accumulators + working)
+            peak = max(peak, self._words(loads) + accumulators / self._vector + working)
         return peak
 
     def _words(self, values: Iterable[Instruction]) -> float:

@@ -1,30 +1,34 @@
 """The tile table of regions that have no contraction."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 from fusion.hlo import dtypes
 from fusion.region.axes import COLUMN, ROW, storage_digits
 from fusion.schedule.loops import LoopPlan
+from fusion.schedule.pipelining import pipelined, row_step_bytes, streamed_step_bytes
 from fusion.schedule.registers import Pressure
 from fusion.schedule.tiling import MOST_TILES, Kind, Tile, Tiling, ceil_div, power_of_two_above, power_of_two_below
-from fusion.target.devices import MAX_THREADS_PER_PROGRAM, Device, architecture
+from fusion.target.devices import MAX_THREADS_PER_PROGRAM, REGISTERS_PER_PROGRAM, Device, architecture
 
 _SECTOR_BYTES, _LINE_BYTES = 32, 128
 _VECTOR_BITS = 128
 _WORTH_TUNING = 2**20  # elements; below it, a launch takes longer than any tile saves
 _BUSY_ENOUGH = 0.9  # programs per processor, from which a row is not split
 _ROWS_PER_PARTIAL = 64  # keeps the partial column sums near 3% of the traffic
+_BYTES_IN_FLIGHT = 32 * 1024  # for each processor: twice what an H100's bandwidth needs
 
 # Elements of a tile and of a thread, best guess first.
 _RESIDENT_SHAPES = ((2048, 16), (1024, 32), (4096, 32), (1024, 8))
-_STREAMED_SHAPES = ((4096, 16), (16384, 16), (2048, 16), (8192, 8))
+# Many small programs on a processor cover for each other. One large program keeps the fewest rows in flight.
+_SMALL_BLOCK, _LARGE_BLOCK, _STREAMED_PER_THREAD = 4096, 16384, 16
 
 
 def row_tiling(plan: LoopPlan, device: Device, kind: Kind | None) -> Tiling:
     """The first of resident, streamed and split that suits, unless `kind` forces one."""
     chooser = _Chooser(plan, device)
     if kind in (None, Kind.RESIDENT) and (tiling := chooser.resident()):
-        return tiling
+        return tiling if kind else chooser.with_alternative(tiling)
     if kind is Kind.RESIDENT:
         raise ValueError(f"a row of {plan.region.space.columns} does not fit in registers")
     return chooser.looped(kind)
@@ -37,6 +41,7 @@ class _Chooser:
         self._processors, self._warp_size = architecture(device).processors, architecture(device).warp_size
         self._all_rows = power_of_two_above(region.summed_rows.size)
         self._all_columns = power_of_two_above(self._space.columns)
+        self._cache_share = architecture(device).cache_mib * 2**20 / self._processors  # bytes
 
     def resident(self) -> Tiling | None:
         plan = LoopPlan(self._region, self._device, online=False)
@@ -57,44 +62,104 @@ class _Chooser:
             tiles = [tile for tile in tiles if tile.rows == tiles[0].rows]  # they share one buffer of partials
             rows_per_program = min(max(_ROWS_PER_PARTIAL, most_rows // 8), max(most_rows, 8), self._all_rows)
             steps = max(rows_per_program // tiles[0].rows, 1)
+            ahead = [pipelined(plan, t, row_step_bytes(plan, t), steps, _BYTES_IN_FLIGHT, self._device) for t in tiles]
+            tiles = [*list(dict.fromkeys(ahead))[: MOST_TILES - 1], *tiles]
         return self._tiling(Kind.RESIDENT, tiles, row_steps=steps)
+
+    def with_alternative(self, resident: Tiling) -> Tiling:
+        """Offer streaming too, where a resident program leaves no room for others to compute while it loads."""
+        plan, tile = LoopPlan(self._region, self._device, online=False), resident.tiles[0]
+        is_alone = 3 * tile.rows * tile.columns * Pressure(plan, resident=True).words > REGISTERS_PER_PROGRAM
+        has_partials = any(sweep.column_sums or sweep.segment_sums for sweep in plan.sweeps)
+        if not is_alone or has_partials or not self._is_worth_tuning():
+            return resident
+        streamed, held = self.looped(None), resident.tiles[: MOST_TILES // 2]
+        if streamed.kind is not Kind.STREAMED or max(each.columns for each in streamed.tiles) >= self._space.columns:
+            return resident
+        return replace(
+            resident, tiles=held, alternative=replace(streamed, tiles=streamed.tiles[: MOST_TILES - len(held)])
+        )
 
     def looped(self, kind: Kind | None) -> Tiling:
         plan = self._online_plan
-        pressure = Pressure(plan, resident=False)
         short_rows = min(_RESIDENT_SHAPES[0][0] // self._all_columns, self._all_rows // 2)  # only when forced
+        least_rows = max(self._rows_to_fill(_SECTOR_BYTES), short_rows)
         rows = max(self._rows_to_fill(_LINE_BYTES), short_rows)
         # Narrower tiles can keep the device busy where wide ones would need a split, and its launches.
-        narrower = (max(rows >> shift, self._rows_to_fill(_SECTOR_BYTES), short_rows) for shift in range(3))
-        rows = next(filter(self._fills_device, narrower), rows)
+        rows = next(filter(self._fills_device, (max(rows >> shift, least_rows) for shift in range(3))), rows)
+        if plan.column_sums:  # each tile of rows writes its own partial sums
+            rows = least_rows = max(rows, min(_ROWS_PER_PARTIAL // 2, self._all_rows))
+        small = self._block(rows, _SMALL_BLOCK)
+        parts = max(ceil_div(2 * self._processors, ceil_div(self._space.rows, rows)), 2)
+        chunk = ceil_div(self._space.columns, parts * small.columns) * small.columns
+        if kind is Kind.STREAMED or (kind is None and self._fills_device(rows)) or chunk >= self._space.columns:
+            return self._streamed(small, least_rows)
+        blocks = [small, *(self._block(rows, size) for size in (_LARGE_BLOCK, _LARGE_BLOCK // 2, _SMALL_BLOCK // 2))]
+        blocks = [block for block in blocks if chunk % block.columns == 0]
+        narrowest = min(block.columns for block in blocks)
+        tiles = [self._loading_ahead(small, narrowest, chunk, _BYTES_IN_FLIGHT), *blocks]
+        return self._tiling(Kind.SPLIT, tiles, chunk=chunk)
+
+    def _streamed(self, small: Tile, least_rows: int) -> Tiling:
+        """A small and a large block, each with and without a pipeline. Only plain loads carry hints for the cache."""
+        row_bytes, rows, length = self._bytes_read_again(), small.rows, self._space.columns
+        # Between the two reads of an element, up to a row is read twice and written once.
+        cached_rows = self._cache_share / (3 * row_bytes) if row_bytes else 0
+        is_cached = cached_rows >= least_rows / 4  # or at least a part of the row that is worth having
+        if is_cached:
+            rows = max(min(rows, power_of_two_below(cached_rows)), least_rows)
+        large = self._block(rows, _LARGE_BLOCK, fills_processor=True)
+        narrowest, programs = min(small.columns, large.columns), ceil_div(self._space.rows, small.rows)
+        together = min(max(programs // self._processors, 1), 4)
+        larges = [self._loading_ahead(large, narrowest, length, _BYTES_IN_FLIGHT), large]
+        smalls = [self._loading_ahead(small, narrowest, length, _BYTES_IN_FLIGHT // together), small]
+        prefers_large = self._is_worth_tuning() and (is_cached or together == 1)
+        tiling = self._tiling(Kind.STREAMED, larges + smalls if prefers_large else smalls + larges)
+        # Going forwards twice, all of a row hits if the cache holds two, and none if it holds less than one.
+        return replace(tiling, turns_back=self._cache_share < 1.75 * rows * row_bytes)
+
+    def _block(self, rows: int, elements: int, fills_processor: bool = False) -> Tile:
+        """A loop's tile of about so many elements."""
+        plan, threads = self._online_plan, MAX_THREADS_PER_PROGRAM
+        pressure = Pressure(plan, resident=False, vector=self._vector())
         interleaves = [
             self._region.reduced_digits(r).columns[0].stride for sweep in plan.sweeps for r in sweep.segment_sums
         ]
         least_columns = max(interleaves, default=1)
-        if plan.column_sums:  # each tile of rows writes its own partial sums
-            rows = max(rows, min(_ROWS_PER_PARTIAL // 2, self._all_rows))
-        tiles = []
-        for elements, per_thread in _STREAMED_SHAPES:
-            # Several steps, so that a forced schedule on a short row still loops.
-            columns = max(min(elements // rows, self._all_columns // 4), least_columns)
-            while (tile := self._with_warps(rows, columns, per_thread, pressure)) is None and columns > least_columns:
-                columns //= 2
-            tiles.append(tile or Tile(rows, columns, MAX_THREADS_PER_PROGRAM // self._warp_size // 4))
-        groups = ceil_div(self._space.rows, rows)
-        if kind is Kind.STREAMED or (kind is None and self._fills_device(rows)):
-            return self._tiling(Kind.STREAMED, tiles)
-        step = tiles[0].columns
-        chunk = ceil_div(self._space.columns, max(ceil_div(2 * self._processors, groups), 2) * step) * step
-        if chunk >= self._space.columns:
-            return self._tiling(Kind.STREAMED, tiles)
-        return self._tiling(Kind.SPLIT, [tile for tile in tiles if chunk % tile.columns == 0], chunk=chunk)
+        # Several steps, so that a forced schedule on a short row still loops.
+        columns = max(min(elements // rows, self._all_columns // 4), least_columns)
+        while True:
+            per_thread = max(rows * columns // threads, 8) if fills_processor else _STREAMED_PER_THREAD
+            tile = self._with_warps(rows, columns, per_thread, pressure)
+            if tile and fills_processor and self._threads(tile) * per_thread < rows * columns:
+                tile = None  # it fits only with fewer threads
+            if tile or columns <= least_columns:
+                return tile or Tile(rows, columns, threads // self._warp_size // 4)
+            columns //= 2
+
+    def _loading_ahead(self, block: Tile, narrowest: int, length: int, in_flight: int) -> Tile:
+        step_bytes = streamed_step_bytes(self._online_plan, block, narrowest)
+        return pipelined(self._online_plan, block, step_bytes, length // block.columns, in_flight, self._device)
+
+    def _bytes_read_again(self) -> int:
+        """Of each row, by a later sweep."""
+        plan, region = self._online_plan, self._region
+        reads = [value for sweep in plan.sweeps for value in plan.needed_for(sweep.inputs)]
+        full = (value for value in region.body.parameters if self._space.is_full(region.map_of(value)))
+        return sum(value.shape.bytes for value in full if reads.count(value) > 1) // self._space.rows
+
+    def _threads(self, tile: Tile) -> int:
+        return tile.warps * self._warp_size
+
+    def _is_worth_tuning(self) -> bool:
+        return self._space.rows * self._space.columns >= _WORTH_TUNING
 
     def _fills_device(self, tile_rows: int) -> bool:
         return ceil_div(self._space.rows, tile_rows) >= _BUSY_ENOUGH * self._processors
 
     def _tiling(self, kind: Kind, tiles: Iterable[Tile], row_steps: int = 1, chunk: int = 0) -> Tiling:
         rows, columns = self._space
-        distinct = tuple(dict.fromkeys(tiles))[: MOST_TILES if rows * columns >= _WORTH_TUNING else 1]
+        distinct = tuple(dict.fromkeys(tiles))[: MOST_TILES if self._is_worth_tuning() else 1]
         padding = (
             max(tile.rows for tile in distinct) * row_steps,
             max(chunk, *(tile.columns for tile in distinct)),
@@ -117,7 +182,7 @@ class _Chooser:
 
     def _threads_along_a_row(self, tile: Tile, vector: int) -> int:
         """Triton deals threads out along the contiguous axis first. A wrong guess costs only time."""
-        threads = tile.warps * self._warp_size
+        threads = self._threads(tile)
         if self._rows_to_fill(_SECTOR_BYTES) > 1:
             threads //= max(tile.rows // 4, 1)
         return max(min(threads, tile.columns // vector), 1)

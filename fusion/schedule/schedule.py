@@ -50,6 +50,12 @@ class Schedule:
         return self.tiling.tiles
 
     @cached_property
+    def alternative(self) -> "Schedule | None":
+        """The streamed schedule that the autotuner may prefer to this resident one."""
+        tiling, region, device = self.tiling.alternative, self.region, self.device
+        return Schedule(region, device, tiling, LoopPlan(region, device, online=True)) if tiling else None
+
+    @cached_property
     def masks(self) -> list[Mask]:
         """The conditions by which the loop skips blocks."""
         return find_masks(self.loops)
@@ -73,6 +79,10 @@ class Schedule:
         return max(tile.columns for tile in self.tiles)
 
     @property
+    def narrowest_block(self) -> int:
+        return min(tile.columns for tile in self.tiles)
+
+    @property
     def part_length(self) -> int:
         """The columns of one part. Every tile divides it."""
         return ceil_div(self.length, self.tiling.parts * self.widest_block) * self.widest_block
@@ -83,7 +93,7 @@ class Schedule:
 
     def segment(self, digit: Digit) -> int:
         """How much of a digit of the column index every tile can reduce."""
-        return min(digit.size & -digit.size, min(tile.columns for tile in self.tiles) // digit.stride)
+        return min(digit.size & -digit.size, self.narrowest_block // digit.stride)
 
     @cached_property
     def finishers(self) -> dict[Instruction, "Schedule"]:

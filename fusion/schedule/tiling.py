@@ -38,6 +38,8 @@ class Tiling:
     peels_tail: bool = True  # whether a ragged last block gets code of its own, so that the loop needs no masks
     repeats_last_row: bool = False  # whether padding rows are copies of the last one, so that loads need no masks
     rare_columns: int = 0  # of a block on a rare path, if that should be smaller to save the usual path registers
+    turns_back: bool = False  # whether every second sweep starts from the row's end, which the cache saw last
+    alternative: "Tiling | None" = None  # a streamed one that the autotuner tries beside a resident one
 
 
 def ceil_div(dividend: int, divisor: int) -> int:

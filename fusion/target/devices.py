@@ -26,26 +26,29 @@ class Architecture:
     models: tuple[str, ...]
     processors: int  # SMs or CUs of the first product; it only steers how finely work is split
     shared_kib: int  # the most shared memory (LDS) that one program may have
+    cache_mib: int  # the last cache before memory, in the first product; it only steers the choice of tiles
     warp_size: int = 32
     warp_group_rows: int = 0  # of the matrix instruction that several warps issue together (wgmma), if there is one
     multiplies_from_shared: bool = False  # whether the matrix units read shared memory themselves
 
 
 ARCHITECTURES = {
-    "sm_70": Architecture(("v100",), 80, 96),
-    "sm_75": Architecture(("t4", "rtx2080", "rtx2080ti"), 40, 64),
-    "sm_80": Architecture(("a100", "a30", "a800"), 108, 163),
-    "sm_86": Architecture(("a10", "a10g", "a40", "a6000", "rtxa6000", "rtx3080", "rtx3090"), 72, 99),
-    "sm_89": Architecture(("l40s", "l40", "l4", "rtx4080", "rtx4090", "rtx6000ada"), 142, 99),
-    "sm_90": Architecture(("h100", "h200", "h800", "gh200"), 132, 227, warp_group_rows=64, multiplies_from_shared=True),
-    "sm_100": Architecture(("b200", "b100", "gb200"), 148, 227, multiplies_from_shared=True),
-    "sm_120": Architecture(("rtx5090", "rtx5080", "rtxpro6000"), 170, 99),
-    "gfx90a": Architecture(("mi210", "mi250", "mi250x"), 104, 64, warp_size=64),
-    "gfx942": Architecture(("mi300x", "mi300", "mi300a", "mi325x"), 304, 64, warp_size=64),
-    "gfx950": Architecture(("mi355x", "mi350x", "mi350"), 256, 160, warp_size=64),
-    "gfx1100": Architecture(("rx7900xtx", "rx7900xt", "w7900"), 96, 64),
-    "gfx1201": Architecture(("rx9070xt", "rx9070", "r9700"), 64, 64),
-    "gfx1250": Architecture(("mi450", "mi455x"), 256, 320),
+    "sm_70": Architecture(("v100",), 80, 96, 6),
+    "sm_75": Architecture(("t4", "rtx2080", "rtx2080ti"), 40, 64, 4),
+    "sm_80": Architecture(("a100", "a30", "a800"), 108, 163, 40),
+    "sm_86": Architecture(("a10", "a10g", "a40", "a6000", "rtxa6000", "rtx3080", "rtx3090"), 72, 99, 6),
+    "sm_89": Architecture(("l40s", "l40", "l4", "rtx4080", "rtx4090", "rtx6000ada"), 142, 99, 96),
+    "sm_90": Architecture(
+        ("h100", "h200", "h800", "gh200"), 132, 227, 50, warp_group_rows=64, multiplies_from_shared=True
+    ),
+    "sm_100": Architecture(("b200", "b100", "gb200"), 148, 227, 126, multiplies_from_shared=True),
+    "sm_120": Architecture(("rtx5090", "rtx5080", "rtxpro6000"), 170, 99, 96),
+    "gfx90a": Architecture(("mi210", "mi250", "mi250x"), 104, 64, 8, warp_size=64),
+    "gfx942": Architecture(("mi300x", "mi300", "mi300a", "mi325x"), 304, 64, 256, warp_size=64),
+    "gfx950": Architecture(("mi355x", "mi350x", "mi350"), 256, 160, 256, warp_size=64),
+    "gfx1100": Architecture(("rx7900xtx", "rx7900xt", "w7900"), 96, 64, 96),
+    "gfx1201": Architecture(("rx9070xt", "rx9070", "r9700"), 64, 64, 64),
+    "gfx1250": Architecture(("mi450", "mi455x"), 256, 320, 192),
 }
 REFUSED = {"sm_70": "CUDA 13 has dropped sm_70, and fusion starts at sm_75"}
 SUPPORTED = tuple(name for name in ARCHITECTURES if name not in REFUSED)

@@ -7,7 +7,7 @@ from fusion.hlo.dots import check_dot, sides
 from fusion.hlo.inference import ShapeError
 from fusion.hlo.ir import Instruction
 from fusion.target import table
-from fusion.target.devices import Device
+from fusion.target.devices import Device, compute_capability
 
 
 def compute_type(product: Instruction, device: Device) -> str:
@@ -89,3 +89,8 @@ def _algorithm(product: Instruction) -> str:
 
 def _precisions(product: Instruction) -> set[str]:
     return set(product.attributes.get("operand_precision", "").lower().strip("{}").replace(",", " ").split())
+
+
+def rounds_tf32_ties_to_even(device: Device) -> bool:
+    """From sm_90 that is one instruction. Elsewhere ties go away from zero, which is the cheaper way there."""
+    return compute_capability(device) >= 90

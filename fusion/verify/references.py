@@ -6,7 +6,7 @@ from fusion.hlo import dtypes, opcodes, reducers
 from fusion.hlo.builder import Builder
 from fusion.hlo.ir import Computation, Instruction
 from fusion.target.devices import Device
-from fusion.target.products import compute_type
+from fusion.target.products import compute_type, rounds_tf32_ties_to_even
 
 # Rounding to this many bits errs as much as the documented bounds of the approximate tanh.
 _FAST_TANH_MANTISSA = {"f32": 10, "f16": 9, "bf16": 6}
@@ -20,7 +20,7 @@ def as_computed(body: Computation, device: Device) -> Computation:
         copy = instruction.rewired(new)
         if copy.opcode in opcodes.PRODUCTS:
             copy.operands = tuple(
-                _rounded(builder, operand, compute_type(instruction, device)) for operand in copy.operands
+                _rounded(builder, operand, compute_type(instruction, device), device) for operand in copy.operands
             )
             copy.shape, copy.attributes = copy.shape.with_dtype("f32"), _without_algorithm(copy)
         new[instruction] = builder.convert(builder.keep(copy), instruction.shape.dtype)
@@ -55,11 +55,13 @@ def _without_algorithm(instruction: Instruction) -> dict[str, str]:
     return {key: value for key, value in instruction.attributes.items() if key != "algorithm"}
 
 
-def _rounded(builder: Builder, value: Instruction, dtype: str) -> Instruction:
-    """In f32. For TF32 ties go away from zero, as on the device, where `reduce-precision` takes them to even."""
+def _rounded(builder: Builder, value: Instruction, dtype: str, device: Device) -> Instruction:
+    """In f32. Ties go where the device takes them."""
     if dtype != "tf32":
         return builder.convert(builder.convert(value, dtype), "f32")
     value = builder.convert(value, "f32")
+    if rounds_tf32_ties_to_even(device):
+        return builder.add("reduce-precision", value.shape, value, exponent_bits="8", mantissa_bits="10")
     bits = builder.add("bitcast-convert", value.shape.with_dtype("s32"), value)
     for opcode, literal in (("add", 0x1000), ("and", -0x2000)):
         bits = builder.add(opcode, bits.shape, bits, builder.splat("s32", str(literal), bits.shape.dims))

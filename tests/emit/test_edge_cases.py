@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import fusion
-from fusion.compat import triton_internals
+from fusion.compat import models, triton_internals
 from fusion.kernel.ir import Config
 from fusion.plan.pipeline import plan_module
 from fusion.runtime.compile import compile_launch
@@ -128,7 +128,13 @@ def test_offsets_past_two_to_the_31(kind):
             assert all(any(0 <= int(address) - start < size for start, size in spans) for address in addresses[::97])
 
         triton_internals.interpret_function(
-            load_source(last_few)[launch.function], 4, buffers, config.constants, {}, None, within_bounds
+            load_source(last_few)[launch.function],
+            4,
+            buffers,
+            config.constants,
+            {},
+            models.instruction_model,
+            within_bounds,
         )
     np.testing.assert_array_equal(arrays[kernel.results[0]].view(jnp.bfloat16)[-width:].astype(np.float32), -1)
 

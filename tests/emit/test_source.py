@@ -66,5 +66,9 @@ def test_the_module_launches_itself():
         by_grid.assert_called_once_with((config.programs,))
         names = [b.name if b in kernel.operands + kernel.results else "scratch" for b in launch.inputs + launch.outputs]
         by_grid.return_value.assert_called_once_with(
-            *names, **config.constants, num_warps=config.tile.warps, num_stages=1, enable_fp_fusion=False
+            *names,
+            **config.constants,
+            num_warps=config.tile.warps,
+            num_stages=config.tile.stages,
+            enable_fp_fusion=False,
         )

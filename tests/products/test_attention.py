@@ -224,6 +224,12 @@ def test_tf32_rounds_where_the_matrix_units_would_truncate():
         assert np.all(np.asarray(interpreted(attend, device=device)(q, q, v)) == np.float32(1 + 2**-10))
 
 
+@pytest.mark.parametrize(("device", "want"), [("sm_90", 1), ("sm_80", 1 + 2**-10), ("gfx942", 1 + 2**-10)])
+def test_a_tf32_tie_goes_where_the_device_takes_it(device, want):
+    q, v = np.zeros((1, 1, 16, 16), np.float32), np.full((1, 1, 16, 16), 1 + 2**-11, np.float32)
+    assert np.all(np.asarray(interpreted(attend, device=device)(q, q, v)) == np.float32(want))
+
+
 @pytest.mark.parametrize("name", ["library, bias and mask", "logsumexp too", "dropout", "clipped", "library, lengths"])
 @pytest.mark.parametrize("kind", [Kind.STREAMED, Kind.SPLIT])
 def test_verify_passes_with_infinities_and_nans_too(name, kind):

@@ -9,9 +9,9 @@ import fusion
 from benchmarks.workloads import SUITES
 from fusion.plan.pipeline import plan_module
 from fusion.runtime.compile import compile_launch
+from fusion.target.devices import architecture
 from tests.kernels import kernel_of, lowered
 
-SHARED_MEMORY_WITHOUT_OPT_IN = 48 * 1024
 WORKLOADS = {workload.name: workload for suite in SUITES.values() for workload in suite}
 ROW_KERNELS = [workload.name for suite in ("short", "rows") for workload in SUITES[suite]]
 SHORT = [workload.name for workload in SUITES["short"]]
@@ -41,9 +41,9 @@ def test_every_configuration_suits_an_h100(name):
         for config in launch.configs:
             compiled = compile_launch(kernel, launch, config, device)
             assert compiled.spilled_bytes == 0, config
-            assert compiled.shared_bytes <= SHARED_MEMORY_WITHOUT_OPT_IN
+            assert compiled.shared_bytes <= architecture(device).shared_kib * 1024
             if is_aligned and kernel.operands[0] in launch.inputs:
-                assert re.search(r"ld\.global\S*\.v4\.b32", compiled.assembly), config
+                assert re.search(r"ld\.global\S*\.v4\.b32|cp\.async\.cg", compiled.assembly), config
 
 
 def test_a_single_row_is_stored_in_128_bits():
