@@ -15,11 +15,15 @@ from benchmarks.estimate.kernels import dump_options, kernels_of
 from benchmarks.workloads import Workload
 from fusion.bench.absent_gpu import compile_for_h100
 
+_LEAST_SHARE = 0.002  # of a program's traffic, for XLA's kernel to be disassembled; a whole step has hundreds
+
 
 def estimated(workload: Workload, side: str) -> report.Estimated:
     with tempfile.TemporaryDirectory() as folder:
         jitted = measure.jitted_for_h100(workload, compiler_options=dump_options(Path(folder)))[side]
         kernels = list(kernels_of(compile_for_h100(jitted, *workload.arguments).as_text(), Path(folder)))
+    least = _LEAST_SHARE * sum(kernel.times * kernel.traffic for kernel in kernels)
+    kernels = [k if k.is_ours or k.times * k.traffic >= least else k._replace(launches=[]) for k in kernels]
     return [(kernel, estimates(kernel)) for kernel in kernels]
 
 

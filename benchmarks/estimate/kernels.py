@@ -43,7 +43,7 @@ class Kernel(NamedTuple):
 
 def dump_options(folder: Path) -> dict[str, str]:
     """The `compiler_options` that leave in `folder` what `kernels_of` needs."""
-    return {"xla_dump_to": str(folder), "xla_dump_emitter_re": "ptx|llvm"}
+    return {"xla_dump_to": str(folder), "xla_dump_emitter_re": "^(ptx|llvm)$"}
 
 
 def kernels_of(optimised_hlo: str, folder: Path) -> Iterator[Kernel]:
