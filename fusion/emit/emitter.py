@@ -20,7 +20,8 @@ def emit_kernel(label: str, schedule: Schedule) -> Kernel:
     if values.constants:
         header += ["", *(f"{name} = tl.constexpr({value!r})" for name, value in sorted(values.constants.items()))]
     sections = ["\n".join(header), *helpers_for(values.globals), *functions, _launcher(lowered)]
-    return Kernel(lowered.summary, lowered.operands, lowered.results, lowered.launches, "\n\n\n".join(sections) + "\n")
+    source = "\n\n\n".join(sections) + "\n"
+    return Kernel(lowered.summary, lowered.operands, lowered.results, lowered.launches, lowered.partly_read, source)
 
 
 def _function(launch: Launch, values: ValuePrinter) -> str:

@@ -24,8 +24,9 @@ EXPONENTIALS = frozenset({"exponential", "exp2"})
 PRODUCTS = _names("convolution dot")
 BATCH_NORMS = _names("batch-norm-grad batch-norm-inference batch-norm-training")
 
-# Other data movement that XLA folds into the kernel of a neighbour.
-INDEXING = _names("concatenate dynamic-slice dynamic-update-slice gather pad reverse slice")
+# Other data movement that XLA folds into the kernel of a neighbour. A region can take in the moves too.
+MOVES = _names("concatenate dynamic-slice gather pad reverse slice")
+INDEXING = MOVES | {"dynamic-update-slice"}
 
 COLLECTIVES = _names("""
     all-gather all-gather-done all-gather-start all-reduce all-reduce-done all-reduce-start all-to-all

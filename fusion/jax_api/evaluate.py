@@ -8,10 +8,11 @@ import numpy as np
 from jax import lax
 
 from fusion.compat.arrays import numpy_dtype
-from fusion.hlo import reducers
+from fusion.hlo import opcodes, reducers
 from fusion.hlo.ir import Computation, Instruction
 from fusion.hlo.literals import uniform_value
 from fusion.hlo.reducers import combiner_of
+from fusion.jax_api.moves import moved
 from fusion.jax_api.products import multiply
 from fusion.jax_api.translate import ELEMENTWISE, REDUCTIONS
 
@@ -47,7 +48,11 @@ def evaluate(body: Computation, operands: Sequence[jax.Array], fold: Fold = fold
 
 def value_of(instruction: Instruction, inputs: list[jax.Array], fold: Fold) -> jax.Array:
     dims, dtype, attributes = instruction.shape.dims, numpy_dtype(instruction.shape.dtype), instruction.attributes
+    if instruction.opcode in opcodes.MOVES:
+        return moved(instruction, inputs)
     match instruction.opcode:
+        case "copy":
+            return inputs[0]
         case "constant":
             return lax.full(dims, np.array(uniform_value(instruction), dtype))
         case "iota":

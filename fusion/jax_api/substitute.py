@@ -90,6 +90,10 @@ class Substitution:
         for fusion in self._planner.add_computation(computation, lambda c: None if route_of(c)[0] else _NO_ROUTE):
             kernel = self._kernel_equation(fusion, *route_of(fusion.match), atoms, producers)
             producers |= dict.fromkeys(kernel.outvars, kernel)
+        for equation in (each for each in equations if each.primitive.name == "split"):
+            # A kernel may have taken over some of its results.
+            kept = [v if producers[v] is equation else jex.Var(v.aval) for v in equation.outvars]
+            producers |= dict.fromkeys(kept, equation.replace(outvars=kept))
         return in_order(equations, producers)
 
     def _kernel_equation(

@@ -1,6 +1,5 @@
 """A flat jaxpr as a computation of the IR. What has no plain counterpart there is an opaque instruction."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,13 +11,15 @@ from fusion.compat import jax_internals
 from fusion.compat.arrays import numpy_dtype
 from fusion.hlo import dtypes, reducers
 from fusion.hlo.builder import Builder
+from fusion.hlo.indexing import MAY_BE_SHARDED, slice_text
 from fusion.hlo.ir import Computation, Instruction, integer_list
 from fusion.hlo.literals import format_scalar
 from fusion.hlo.shape import Shape
 from fusion.jax_api.flatten import Atom
+from fusion.jax_api.moves import may_be_sharded, move_attributes, split_bounds
 from fusion.jax_api.products import convolution_attributes, dot_attributes
 from fusion.jax_api.reductions import ARG_REDUCTIONS, arg_reduction, describe_opaque
-from fusion.passes.picks import CLAMPS_INDICES, FILLS_WITH_NAN
+from fusion.passes.picks import CLAMPS_INDICES
 
 _HLO_TYPES = {dtypes.numpy_name(dtype): dtype for dtype in dtypes.ARRAY_TYPES}
 _SAME_NAME = """
@@ -134,6 +135,8 @@ class Translation:
         return instruction
 
     def _plain(self, equation: jex.JaxprEqn, operands: list[Instruction]) -> Instruction | None:
+        if equation.primitive.name == "split" and operands[0].shape.is_array and not jax_internals.is_placed(equation):
+            return self._split(equation, operands[0])
         if len(equation.outvars) != 1 or equation.effects:
             return None
         if jax_internals.is_placed(equation) and equation.primitive.name not in REDUCTIONS:
@@ -146,6 +149,18 @@ class Translation:
             return self._builder.add(opcode, shape, *inputs, name=equation.primitive.name, **attributes)
 
         return self._elementwise(equation, operands, shape, add) or self._structural(equation, operands, shape, add)
+
+    def _split(self, equation: jex.JaxprEqn, whole: Instruction) -> Instruction:
+        pieces = zip(equation.outvars, split_bounds(whole.shape.dims, equation.params), strict=True)
+        slices = (
+            self._builder.add("slice", shape_of(v.aval), whole, name="split", slice=slice_text(b)) for v, b in pieces
+        )
+        return self._builder.tuple_of([self._marked(each, equation) for each in slices])
+
+    def _marked(self, move: Instruction, equation: jex.JaxprEqn) -> Instruction:
+        if may_be_sharded(move, equation, self._partitioned):
+            move.attributes = {**move.attributes, MAY_BE_SHARDED: "true"}
+        return move
 
     def _elementwise(
         self,
@@ -196,8 +211,6 @@ class Translation:
             return add("transpose", *operands, dimensions=integer_list(params["permutation"]))
         if name == "iota":
             return add("iota", iota_dimension=str(params["dimension"]))
-        if name == "concatenate":
-            return add("concatenate", *operands, dimensions=integer_list([params["dimension"]]))
         if name in REDUCTIONS:
             start = self._builder.scalar(
                 shape.dtype, format_scalar(reducers.neutral_value(REDUCTIONS[name], shape.dtype))
@@ -209,16 +222,12 @@ class Translation:
             return reduce
         if name in ARG_REDUCTIONS:
             return arg_reduction(self._builder, equation, operands[0], shape)
-        if name == "slice":
-            steps = params["strides"] or [1] * shape.rank
-            bounds = zip(params["start_indices"], params["limit_indices"], steps, strict=True)
-            return add("slice", *operands, slice="{" + ", ".join("[{}:{}:{}]".format(*each) for each in bounds) + "}")
+        if move := move_attributes(name, params, operands):
+            return self._marked(add(move[0], *operands, **move[1]), equation)
         if name == "dot_general":
             return add("dot", *operands, **dot_attributes(params))
         if name == "conv_general_dilated" and shape.rank <= 12:  # HLO has ten labels for spatial axes
             return add("convolution", *operands, **convolution_attributes(params, operands[1].shape.dims))
-        if name == "gather" and (attributes := _gather_attributes(params, operands[1].shape)):
-            return add("gather", *operands, **attributes)
         if name == "scatter-add" and (attributes := _scatter_attributes(params, operands[1].shape)):
             scatter = add("scatter", *operands, **attributes)
             scatter.called = {"to_apply": (reducers.make_reducer("add", shape.dtype),)}
@@ -248,21 +257,6 @@ def shape_of(aval: Any) -> Shape:
     is_array = type(aval).__name__ == "ShapedArray" and all(isinstance(size, int) for size in aval.shape)
     dtype = _HLO_TYPES.get(aval.dtype.name) if is_array and jax_internals.is_plain_array(aval) else None
     return Shape(dtype, tuple(aval.shape)) if dtype else Shape("opaque")
-
-
-def _gather_attributes(params: dict[str, Any], indices: Shape) -> dict[str, str] | None:
-    numbers, mode = params["dimension_numbers"], params["mode"]
-    attributes = {
-        "slice_sizes": integer_list(params["slice_sizes"]),
-        "index_vector_dim": str(indices.rank - 1),
-    }
-    attributes |= {field: integer_list(axes) for field, axes in numbers._asdict().items()}
-    if mode in (lax.GatherScatterMode.CLIP, lax.GatherScatterMode.PROMISE_IN_BOUNDS):
-        return attributes
-    fill = params["fill_value"]
-    if mode == lax.GatherScatterMode.FILL_OR_DROP and isinstance(fill, float | np.floating) and math.isnan(fill):
-        return attributes | {FILLS_WITH_NAN: "true"}
-    return None
 
 
 def _scatter_attributes(params: dict[str, Any], indices: Shape) -> dict[str, str] | None:

@@ -13,11 +13,11 @@ def traffic(kernel: LoweredKernel) -> int:
     Each buffer counts once, and scratch once more. A row that a sweep reads again counts again, although that may
     hit the cache. What programs read in common, such as a norm's weights or attention's keys, is left to the cache.
     """
-    total = sum(buffer.shape.bytes for buffer in (*kernel.operands, *kernel.results, *kernel.scratch, *kernel.scratch))
+    total = kernel.bytes_accessed((*kernel.operands, *kernel.results, *kernel.scratch, *kernel.scratch))
     for launch in kernel.launches:
         for phase in _usual_phases(launch.variants[0]):
             loads = (each for statement in walk(phase.body) for each in loads_in(statement))
-            total += sum(buffer.shape.bytes for buffer in {each.buffer for each in loads if each.is_read_again})
+            total += kernel.bytes_accessed({each.buffer for each in loads if each.is_read_again})
     return total
 
 

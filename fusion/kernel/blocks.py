@@ -120,10 +120,12 @@ class Block(Frame):
         inner.values = self.values.new_child()
         return inner
 
-    def load(self, buffer: Buffer, digits: Digits, padding: Expression | None = None) -> Expression:
+    def load(
+        self, buffer: Buffer, digits: Digits, padding: Expression | None = None, is_full: bool = False
+    ) -> Expression:
         schedule, size = self.schedule, self.columns.size
         if schedule.loops.contractions or not repeats_in_each_block(digits, schedule.length, schedule.narrowest_block):
-            return super().load(buffer, digits, padding)
+            return super().load(buffer, digits, padding, is_full)
         first_block = Frame(self.context, {**self.sides, COLUMN: Side(arange(size, 1), size)})
         return first_block.load(buffer, digits, padding)  # which leaves the loop
 
@@ -199,11 +201,12 @@ class Block(Frame):
 
 
 def _merely_loaded(value: Instruction) -> Instruction | None:
-    """The parameter that a value only rearranges or widens."""
+    """The parameter, or the slice of one, that a value only rearranges or widens."""
     value = past_views(value)
     if value.opcode == "convert" and dtypes.widens_exactly(value.operands[0].shape.dtype, value.shape.dtype):
         value = past_views(value.operands[0])
-    return value if value.opcode == "parameter" else None
+    is_window = value.opcode in ("dynamic-slice", "slice") and past_views(value.operands[0]).opcode == "parameter"
+    return value if value.opcode == "parameter" or is_window else None
 
 
 def rounded(tile: Expression, compute_type: str) -> Expression:

@@ -23,6 +23,7 @@ from fusion.kernel.expressions import (
     lifted,
     load,
 )
+from fusion.kernel.moving import Indices, cropped, moved
 from fusion.kernel.writer import Writer
 from fusion.region.axes import STEP, Digits, storage_digits
 from fusion.schedule.precision import has_normal_reciprocal, is_logistic
@@ -107,12 +108,29 @@ class Frame:
             index += position * weight
         return index
 
-    def load(self, buffer: Buffer, digits: Digits, padding: Expression | None = None) -> Expression:
+    def load(
+        self, buffer: Buffer, digits: Digits, padding: Expression | None = None, is_full: bool = False
+    ) -> Expression:
         """Without `padding`, the lanes that may not be read are undefined."""
+        return load(
+            buffer, self.linear_index(digits), self.loadable(digits), padding, self.is_read_again if is_full else None
+        )
+
+    def loadable(self, digits: Digits) -> Expression:
+        """The lanes in which these digits are in range."""
         axes = {digit.axis for digit in digits if not self.schedule.loops.rows.is_shared(digit)}
-        mask = all_of(side.loaded for axis, side in self.sides.items() if axis in axes)
-        is_full = self.region.space.is_full((digits,))
-        return load(buffer, self.linear_index(digits), mask, padding, self.is_read_again if is_full else None)
+        return all_of(side.loaded for axis, side in self.sides.items() if axis in axes)
+
+    def at(self, indices: Indices) -> "Frame":
+        """The same tile, with these indices along private axes."""
+        sides = {axis: Side(index, 1, loaded) for axis, (index, loaded) in indices.items()}
+        inner, spans = (
+            Frame(self.context, {**self.sides, **sides}, None, self._pads_with_zeros),
+            self.schedule.loops.spans,
+        )
+        inner.values.update((value, known) for value, known in self.values.items() if spans[value].isdisjoint(indices))
+        inner.is_read_again = self.is_read_again
+        return inner
 
     def store(self, buffer: Buffer, digits: Digits, value: Expression, mask: Expression = TRUE) -> None:
         mask &= all_of(side.stored for side in self.sides.values())
@@ -122,7 +140,8 @@ class Frame:
         digits = storage_digits(result.shape, self.region.map_of(result))
         if self.region.is_partial(result):  # a later launch adds up the rows' shares
             digits = self.region.reduced_digits(result).rows + digits
-        self.store(self.context.buffers[result], digits, self.compute(result), mask)
+        frame, is_kept = cropped(self, result) if self.region.is_crop(result) else (self, TRUE)
+        frame.store(self.context.buffers[result], digits, self.compute(result), mask & is_kept)
 
     def define_reduction(self, reduction: Instruction, total: Expression) -> None:
         """Give a reduction its value, from the total of its elements."""
@@ -136,16 +155,21 @@ class Frame:
         dtype, opcode = value.shape.dtype, value.opcode
         if opcode == "parameter":
             digits = storage_digits(value.shape, self.region.map_of(value))
-            return self.load(self.context.buffers[value], digits, constant(0, dtype) if self._pads_with_zeros else None)
+            padding = constant(0, dtype) if self._pads_with_zeros else None
+            return self.load(
+                self.context.buffers[value], digits, padding, self.region.space.is_full(self.region.apparent_map(value))
+            )
         if opcode == "constant":
             literal = uniform_value(value)
             assert literal is not None, "the support table refuses other constants"
             return constant(literal, dtype)
         if opcode == "iota":
             return convert(self.linear_index(self.region.indices_read(value)), dtype)
+        if opcode in opcodes.MOVES and not self.region.is_crop(value):
+            return moved(self, value)
         operands = [self.values[operand] for operand in value.operands]
         x = operands[0]
-        if opcode in opcodes.VIEWS or opcode in ("copy", "reduce"):  # a later launch adds up what this `reduce` stores
+        if opcode in opcodes.VIEWS or opcode in ("copy", "reduce", "slice"):  # a partial sum and a crop are only stored
             return x
         if opcode == "convert":
             return convert(x, dtype)

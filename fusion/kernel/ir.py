@@ -1,6 +1,6 @@
 """The statements of the kernel IR, and the launches that hold them. `expressions` has the values."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -105,6 +105,10 @@ class LoweredKernel:
     operands: tuple[Buffer, ...]
     results: tuple[Buffer, ...]
     launches: tuple[Launch, ...]  # in order; an output that is no result is scratch for a later one
+    partly_read: Mapping[Buffer, int]  # the bytes that are read of each operand that is only sliced or gathered from
+
+    def bytes_accessed(self, buffers: Iterable[Buffer]) -> int:
+        return sum(self.partly_read.get(buffer, buffer.shape.bytes) for buffer in buffers)
 
     @property
     def scratch(self) -> list[Buffer]:

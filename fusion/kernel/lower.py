@@ -22,6 +22,7 @@ from fusion.kernel.sweeps import Sweeper
 from fusion.kernel.tile_sums import write_tiles
 from fusion.kernel.writer import Writer
 from fusion.region.axes import COLUMN, ROW
+from fusion.region.touched import touched_bytes
 from fusion.schedule.precision import coarse_values
 from fusion.schedule.schedule import Schedule
 from fusion.schedule.tiling import Kind
@@ -39,7 +40,9 @@ def lower(label: str, schedule: Schedule) -> LoweredKernel:
     launches = _Lowering(label, schedule, operands, results, names).launches()
     size = f"{schedule.region.space.rows} rows of {schedule.length}"
     summary = f"{names.fresh(label)}: {size}, {schedule.kind}, for {schedule.device}."
-    return LoweredKernel(summary, operands, results, tuple(launches))
+    touched = zip(operands, touched_bytes(schedule.region), strict=True)
+    partly_read = {buffer: count for buffer, count in touched if count < buffer.shape.bytes}
+    return LoweredKernel(summary, operands, results, tuple(launches), partly_read)
 
 
 class _Lowering:
@@ -93,7 +96,7 @@ class _Lowering:
             block = Block(rows, 0, is_ragged)
             block.values = rows.values
             with writer.phase("Start every load from memory before the first barrier."):
-                block.compute_all(value for value in schedule.region.body.parameters if ROW in self._loops.spans[value])
+                block.compute_all(self._loops.row_loads)
             unfinished: dict[Instruction, Expression] = {}  # totals whose initial value may not be known yet
             for number, sweep in enumerate(self._loops.sweeps, 1):
                 with writer.phase(f"Sweep {number} of {len(self._loops.sweeps)}, in registers: {sweep.purpose}."):

@@ -7,6 +7,7 @@ from functools import partial, reduce
 
 from fusion.hlo.ir import Instruction
 from fusion.kernel.accumulators import Accumulator, Component, Linear, Plain, State, Welford, Windowed
+from fusion.kernel.arg_extrema import BestIndex
 from fusion.kernel.blocks import Block, Rows
 from fusion.kernel.expressions import (
     FALSE,
@@ -32,7 +33,7 @@ from fusion.kernel.traversal import visit_all_blocks, visit_backwards, visit_blo
 from fusion.region.axes import COLUMN, ROW
 from fusion.schedule.loops import Sweep
 from fusion.schedule.masks import HIGHEST_FILL
-from fusion.schedule.reductions import CentredSquares, LinearSum, OnlineSum, Pick, Reduction
+from fusion.schedule.reductions import ArgExtremum, CentredSquares, LinearSum, OnlineSum, Pick, Reduction
 from fusion.schedule.schedule import Schedule
 
 
@@ -171,6 +172,8 @@ def accumulators_for(schedule: Schedule, sweep: Sweep) -> list[Accumulator]:
             accumulators.append(OnlineSoftmax(reduction, followers, schedule.loops.contractions))
         elif isinstance(reduction, CentredSquares):
             accumulators.append(Welford(reduction))
+        elif isinstance(reduction, ArgExtremum):
+            accumulators.append(BestIndex(reduction))
         elif isinstance(reduction, LinearSum):
             accumulators.append(Linear(reduction))
         elif reduction not in online:

@@ -15,7 +15,13 @@ from fusion.target.products import sum_length
 def match_attention(rows: RegionBuilder, roles: Roles) -> Proposal | Obstacle | None:
     """None unless these rows have an exponential between two dots; otherwise the kernels, or what prevents them."""
     members, space, position = rows.members, rows.space, roles.graph.position
-    exponentials = [(value, member.axis_map) for value, member in members.items() if _is_exponential(value)]
+    restated = [use for member in members.values() for use in member.uses if use[0] in roles.helpers]
+    traced = post_order(
+        restated, lambda use: (use[0] in roles.helpers and roles.recomputed_from(*use, space.rows)) or []
+    )
+    exponentials = [
+        use for use in (*((value, m.axis_map) for value, m in members.items()), *traced) if _is_exponential(use[0])
+    ]
     if not (dots := dots_behind(exponentials, space, roles, set())):
         return None
     first = min(dots, key=lambda use: (-sum_length(use[0]), position[use[0]]))

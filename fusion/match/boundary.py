@@ -4,12 +4,16 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 from fusion.hlo.builder import Builder
+from fusion.hlo.indexing import slice_text
 from fusion.hlo.ir import Instruction, post_order
 from fusion.hlo.literals import format_scalar, uniform_value
+from fusion.hlo.reducers import combiner_of
+from fusion.hlo.shape import Shape
 from fusion.match.candidate import Candidate
 from fusion.match.dataflow import Downstream
 from fusion.match.roles import Roles, Use
 from fusion.region.axes import AxisMap
+from fusion.region.moves import depth_of
 from fusion.region.region import Region
 
 
@@ -87,10 +91,12 @@ class Boundary:
                 copy = builder.add("broadcast", instruction.shape, scalar, name=instruction.name, dimensions="{}")
             elif instruction.opcode == "add" and len(read) == 1:  # its other term is zero
                 copy = copies[read[0]]
+            elif instruction.opcode == "reduce" and len(read) == 1 and depth_of(read[0][1]):
+                copy = _unrolled(instruction, copies[read[0]], axis_map, builder, maps)
             else:
                 name = builder.names.fresh(instruction.name)
                 copy = builder.keep(replace(instruction, name=name, operands=tuple(copies[each] for each in read)))
-            if read is not None and instruction not in self.roles.helpers:
+            if read is not None:
                 covered[instruction] = None
             copies[use], maps[copy.name] = copy, axis_map
         region = Region(builder.build("region", *(copies[result] for result in results)), maps)
@@ -105,7 +111,8 @@ def leaving(
     Nobody computes the `dropped` instructions, and the regions' loads of `ignored` ones do not count.
     """
     graph, inside, found = regions[0].graph, set(dropped), set[Instruction]()
-    owned = {value for region in regions for value in region.owned}
+    # The real computation lacks the helpers, and does their work itself if it needs them.
+    owned = {value for region in regions for value in region.owned if value not in region.roles.helpers}
     for region in regions:
         for use in region.trace(region.owned.items()):
             (found if region.inputs_of(use) is None else inside).add(use[0])
@@ -114,4 +121,20 @@ def leaving(
     for value in sorted(inside, key=graph.position.__getitem__, reverse=True):
         if value is graph.root or any(u not in inside or (u in found and u not in owned) for u in graph.users[value]):
             found.add(value)
-    return found
+    return {value for value in found if value not in regions[0].roles.helpers}
+
+
+def _unrolled(
+    reduce: Instruction, operand: Instruction, axis_map: AxisMap, builder: Builder, maps: dict[str, AxisMap]
+) -> Instruction:
+    """A short reduction before the row, as elementwise code on each slice of its operand."""
+    (axis,), dims, total = reduce.dimensions, operand.shape.dims, None
+    for index in range(dims[axis]):
+        bounds = [(index, index + 1, 1) if each == axis else (0, size, 1) for each, size in enumerate(dims)]
+        shape = Shape(operand.shape.dtype, (*dims[:axis], 1, *dims[axis + 1 :]))
+        piece = builder.add("slice", shape, operand, slice=slice_text(bounds))
+        term = builder.add("reshape", reduce.shape, piece)
+        total = builder.add(combiner_of(reduce), reduce.shape, total, term) if total else term
+        maps |= {piece.name: (*axis_map[:axis], (), *axis_map[axis:]), term.name: axis_map, total.name: axis_map}
+    assert total
+    return total

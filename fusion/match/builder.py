@@ -9,21 +9,24 @@ from fusion.hlo import opcodes, reducers
 from fusion.hlo.ir import Instruction, post_order
 from fusion.match.dataflow import Downstream
 from fusion.match.remarks import Obstacle, RemarkCode, axis_mismatch
-from fusion.match.roles import Roles, Use, elementwise_uses
+from fusion.match.roles import Roles, Use, elementwise_uses, moved_uses
 from fusion.region import axes
 from fusion.region.axes import ROW, AxisMap, Digit, Space
+from fusion.region.moves import depth_of
 from fusion.region.reductions import ReducedDigits
 
 MOST_MEMBERS = 160  # bounds the time to compile a kernel
+_MOST_BETWEEN_MOVES = 24
 
 
 @dataclass(frozen=True, slots=True)
 class Member:
-    """An instruction that the region owns: it is computed there once, and nowhere else."""
+    """An instruction that the region computes once. Unless it is a copy, nothing else computes it."""
 
     axis_map: AxisMap
     uses: list[Use]  # its operands
     sources: list[Use]  # the members and loaded values behind its operands
+    is_copy: bool = False  # whether it is computed outside too, for code that has to run before this kernel
 
 
 class RegionBuilder:
@@ -77,9 +80,22 @@ class RegionBuilder:
             if operand_map is not None:
                 self._join(producer, axis_map, [(operand, operand_map), (init, ())])
         elif self.space.is_full(axis_map) or self.space.is_per_row(axis_map):
-            self._join(producer, axis_map, elementwise_uses(producer, axis_map))
+            uses = elementwise_uses(producer, axis_map)
+            if self._join(producer, axis_map, uses) and self._is_worth_copying(producer, uses):
+                self._join(producer, axis_map, uses, is_copy=True)
+
+    def _is_worth_copying(self, producer: Instruction, uses: list[Use]) -> bool:
+        """A norm's backward pass cannot own `x - mean`, which the forward pass needs, but it can subtract again."""
+        new_loads = {
+            value for value, _ in self._behind(uses)[0] if value not in self._loads and value not in self.members
+        }
+        extra = sum(value.shape.bytes for value in new_loads if value.shape.size >= producer.shape.size)
+        is_large = producer.shape.size > self.space.rows
+        return is_large and extra <= 2 * producer.shape.bytes and self._roles.is_worth_recomputing(producer)
 
     def _try_consumer(self, consumer: Instruction, open_map: AxisMap) -> Obstacle | None:
+        if consumer.opcode in opcodes.MOVES:
+            return self._join(consumer, open_map, moved_uses(consumer, open_map))
         if not self._roles.is_available(consumer):
             return self._roles.obstacle(consumer) if consumer.opcode in opcodes.ELEMENTWISE else None
         operand_map = axes.close(open_map, self.space.columns)
@@ -106,15 +122,22 @@ class RegionBuilder:
             self._summed_rows = folded.rows[0]
         return obstacle
 
-    def _join(self, instruction: Instruction, axis_map: AxisMap, uses: list[Use]) -> Obstacle | None:
-        sources = self.sources_of(uses)
-        if obstacle := self._conflict(instruction, axis_map, sources):
+    def _join(
+        self, instruction: Instruction, axis_map: AxisMap, uses: list[Use], is_copy: bool = False
+    ) -> Obstacle | None:
+        sources, moves = self._behind(uses)
+        if obstacle := self._conflict(instruction, axis_map, sources, is_copy):
             return obstacle
-        self.members[instruction] = Member(axis_map, uses, sources)
+        self.members[instruction] = Member(axis_map, uses, sources, is_copy)
         self._loads.pop(instruction, None)
-        self._downstream.add(instruction)
+        if not is_copy:
+            self._downstream.add(instruction)
         if not self.is_terminal(instruction):
             self._offer_users(instruction, axis_map)
+        if self.space.is_full(axis_map):
+            self._offer_moves(instruction, axis_map)
+        for move in moves:
+            self._offer_users(*move)  # siblings can share the read
         for source, source_map in sources:
             if source not in self.members:
                 if source not in self._loads and self.space.is_full(source_map):
@@ -123,20 +146,26 @@ class RegionBuilder:
                 heapq.heappush(self._producers, -self._graph.position[source])
         return None
 
-    def sources_of(self, uses: Iterable[Use]) -> list[Use]:
-        sources = []
+    def _behind(self, uses: Iterable[Use]) -> tuple[list[Use], list[Use]]:
+        """The members and loads behind these uses, and the full-size moves that are recomputed on the way."""
+        sources, moves = [], []
 
         def inputs_of(use: Use) -> list[Use]:
-            earlier = None if use[0] in self.members else self._roles.recomputed_from(*use, self.space.rows)
+            is_owned = use[0] in self.members and not depth_of(use[1])  # at moved indices it is computed again
+            earlier = None if is_owned else self._roles.recomputed_from(*use, self.space.rows)
             if earlier is None:
                 sources.append(use)
+            elif (use[0].opcode in opcodes.MOVES or use[0].opcode == "reduce") and self.space.is_full(use[1]):
+                moves.append(use)
             return earlier or []
 
         for _ in post_order(uses, inputs_of):
             pass
-        return sources
+        return sources, moves
 
-    def _conflict(self, instruction: Instruction, axis_map: AxisMap, sources: list[Use]) -> Obstacle | None:
+    def _conflict(
+        self, instruction: Instruction, axis_map: AxisMap, sources: list[Use], is_copy: bool
+    ) -> Obstacle | None:
         if instruction in self._loads and (
             self._loads[instruction] != {axis_map} or not self.space.covers_rows(axis_map)
         ):
@@ -149,11 +178,15 @@ class RegionBuilder:
                 continue
             # The same tensor along other axes is the mark of a look-alike, such as x[i,j] - rowmax[j].
             known = self._loads.get(source, {loaded.get(source, source_map)})
-            if source in self._roles.helpers or (self.space.is_full(source_map) and source_map not in known):
+            if (source in self._roles.helpers and source.opcode != "reduce") or (
+                self.space.is_full(source_map) and source_map not in known
+            ):
                 return axis_mismatch(instruction)
             loaded[source] = source_map
             if source not in self._loads and self._downstream.may_contain(source):
                 return _detour(instruction, source)
+        if is_copy:
+            return None
         after = Downstream(self._graph)
         after.add(instruction)
         for source in self._loads:
@@ -172,12 +205,35 @@ class RegionBuilder:
                 seen.add((user, axis_map))
                 if user.shape.dims and not value.shape.dims and user.opcode not in opcodes.VIEWS:
                     continue  # as an initial value or a scalar bound it says nothing about the user's axes
+                if user.opcode in opcodes.MOVES:
+                    continue
                 if not self._roles.is_recomputed(user):
                     heapq.heappush(self._consumers, (self._graph.position[user], axis_map))
                 elif user.opcode not in opcodes.VIEWS:
                     pending.append((user, axis_map))
                 elif (user_map := axes.after_view(user, axis_map)) is not None:
                     pending.append((user, user_map))
+
+    def _offer_moves(self, member: Instruction, axis_map: AxisMap) -> None:
+        """Queue the moves that give the member's shape again, such as RoPE's concatenation of two halves."""
+        pending = [member]
+        for value in pending:
+            for user in self._graph.users[value]:
+                is_move = user.opcode in opcodes.MOVES and user.opcode != "gather"
+                is_between = user.opcode in opcodes.ELEMENTWISE and (
+                    value.shape.dims != member.shape.dims or self._roles.is_recomputed(user)
+                )
+                if (
+                    not (is_move or is_between)
+                    or user in pending
+                    or user in self._graph.claimed
+                    or self._roles.obstacle(user)
+                ):
+                    continue
+                if is_move and user.shape.dims == member.shape.dims:
+                    heapq.heappush(self._consumers, (self._graph.position[user], axis_map))
+                elif len(pending) < _MOST_BETWEEN_MOVES:
+                    pending.append(user)
 
 
 def _detour(instruction: Instruction, source: Instruction) -> Obstacle:

@@ -1,13 +1,16 @@
 """Cutting a grown region out: which members stay, and which values leave it."""
 
+from itertools import islice
+
 from fusion.hlo import opcodes, reducers
-from fusion.hlo.ir import Instruction, post_order
+from fusion.hlo.ir import Instruction, past_converts, post_order
 from fusion.match.boundary import Boundary
 from fusion.match.builder import RegionBuilder
 from fusion.match.candidate import Candidate
 from fusion.match.roles import Roles, Use
 
 _MOST_REDONE_OUTSIDE = 10  # instructions, for one value
+_MOST_FOLLOWED = 60
 
 
 class Cut:
@@ -29,7 +32,10 @@ class Cut:
         self._members = set(post_order(wanted, self._inner_sources))
         self._boundary = Boundary(self._space.rows, roles)
         for member in filter(self._members.__contains__, self._in_order):
-            self._boundary.own(*self._use(member), builder.members[member].uses)
+            if builder.members[member].is_copy:
+                self._boundary.decided[self._use(member)] = builder.members[member].uses
+            else:
+                self._boundary.own(*self._use(member), builder.members[member].uses)
 
     @property
     def has_diamond(self) -> bool:
@@ -60,7 +66,9 @@ class Cut:
         users = self._graph.users
         readers = post_order([value], lambda i: users[i] if i is value or self._roles.is_recomputed(i) else ())
         return all(
-            i.shape.size <= value.shape.size and i.opcode not in opcodes.PRODUCTS and not self._roles.obstacle(i)
+            i.shape.size <= value.shape.size
+            and i.opcode not in opcodes.PRODUCTS | opcodes.MOVES
+            and not self._roles.obstacle(i)
             for i in readers
         )
 
@@ -78,11 +86,37 @@ class Cut:
         redone = [instruction for instruction in cone if is_redone(instruction)]
         read = [instruction for instruction in cone if not is_redone(instruction)]
         # XLA may round a redone product differently, and a value must stay equal to itself inside its own max.
-        if len(redone) > _MOST_REDONE_OUTSIDE or not under_extremum.isdisjoint(redone):
+        is_under_extremum = not under_extremum.isdisjoint(redone)
+        if len(redone) > _MOST_REDONE_OUTSIDE or (is_under_extremum and self._meets_a_statistic(value)):
             return None
         if sum(i.shape.bytes for i in read if i.shape.size == value.shape.size) > most_bytes:
             return None
-        return [instruction for instruction in read if instruction in self._members]
+        return [instruction for instruction in read if instruction in self._boundary.owned]
+
+    def _meets_a_statistic(self, value: Instruction) -> bool:
+        """Whether code outside the region may combine it, element by element, with one of the region's reductions."""
+        if value in self.after_reduction:
+            return True
+        found = [value]
+        for each in found:
+            origins = (past_converts(operand) for operand in each.operands if operand.shape.size == value.shape.size)
+            if len(found) > _MOST_FOLLOWED or any(self._follows_a_reduction(origin) for origin in origins):
+                return True
+            users = (user for user in self._graph.users[each] if user not in self._members and user not in found)
+            found += [user for user in users if user.opcode in opcodes.ELEMENTWISE or user.opcode in opcodes.VIEWS]
+        return False
+
+    def _follows_a_reduction(self, value: Instruction) -> bool:
+        """Whether it is a statistic of this region, or row code that is made from one outside it."""
+        if value.shape.size > self._space.rows:
+            return False
+        cone = post_order(
+            [value],
+            lambda each: (
+                () if each.opcode == "reduce" else [o for o in each.operands if o.shape.size == value.shape.size]
+            ),
+        )
+        return any(each.opcode == "reduce" and each in self._members for each in islice(cone, _MOST_FOLLOWED))
 
     def _use(self, member: Instruction) -> Use:
         return member, self._builder.members[member].axis_map

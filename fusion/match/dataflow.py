@@ -31,6 +31,10 @@ class Dataflow:
             self._connect(instruction, instruction.predecessors)
 
     @cached_property
+    def named(self) -> dict[str, Instruction]:
+        return {instruction.name: instruction for instruction in self.instructions}
+
+    @cached_property
     def names(self) -> Names:
         """For the values that a proposal adds."""
         return Names(instruction.name for instruction in self.instructions)

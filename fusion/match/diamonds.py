@@ -74,6 +74,9 @@ class DiamondFinder:
         if instruction.opcode == "reduce":
             reason = f"{instruction.name} reduces it again before it is broadcast back"
             return Obstacle(RemarkCode.STAGED_REDUCTION, reason, instruction)
+        if instruction.opcode in opcodes.MOVES:
+            reason = f"{instruction.name} is not supported here: it moves the result to the positions of other rows"
+            return Obstacle(RemarkCode.UNSUPPORTED_OP, reason, instruction)
         return self._roles.obstacle(instruction)
 
     def _other_tensor(self, reduce: Instruction, value: Instruction, user: Instruction) -> Instruction | None:

@@ -11,6 +11,7 @@ from fusion.match.editing import Editor
 from fusion.region.axes import Digits, overlap
 from fusion.target.products import allowed_type
 
+_LOADS = ("dynamic-slice", "parameter", "slice")
 _PRECISION = ("algorithm", "operand_precision")
 
 
@@ -34,9 +35,9 @@ def with_bf16_gradients(candidate: Candidate, names: Collection[str]) -> Candida
     def rule(dot: Instruction) -> Instruction:
         if dot.name in names and allowed_type(dot) == "tf32" and "algorithm" not in dot.attributes:
             origins = [past_converts(operand) for operand in dot.operands]
-            if any(origin.shape.dtype == "bf16" and origin.opcode == "parameter" for origin in origins):
+            if any(origin.shape.dtype == "bf16" and origin.opcode in _LOADS for origin in origins):
                 dot.operands = tuple(_narrowed(editor, operand) for operand in dot.operands)
-                return _moved_to_the_end(editor, dot)
+                return editor.moved_to_the_end(dot)
         return dot
 
     return editor.rewritten(rule) if names else candidate
@@ -106,11 +107,5 @@ def with_unrounded_dot(candidate: Candidate, name: str) -> Candidate:
 
 def _narrowed(editor: Editor, operand: Instruction) -> Instruction:
     origin = past_converts(operand)
-    is_narrow = origin.shape.dtype == "bf16" and origin.opcode == "parameter" and operand.shape.dtype != "bf16"
+    is_narrow = origin.shape.dtype == "bf16" and origin.opcode in _LOADS and operand.shape.dtype != "bf16"
     return editor.arranged(origin, editor.maps[operand.name]) if is_narrow else editor.convert(operand, "bf16")
-
-
-def _moved_to_the_end(editor: Editor, value: Instruction) -> Instruction:
-    """After the operands that it has just been given."""
-    editor.builder.instructions.remove(value)
-    return editor.builder.keep(value)

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from fusion.hlo.builder import Builder
 from fusion.hlo.ir import Instruction, post_order
+from fusion.hlo.literals import Scalar, format_scalar
 from fusion.match.candidate import Candidate
 from fusion.region.axes import AxisMap, Digits, flatten
 from fusion.region.factors import Factors
@@ -28,7 +29,8 @@ class Editor:
         self.operand_names = {
             value.name: candidate.operands[int(value.literal)] for value in self._region.body.parameters
         }
-        self.added_results: dict[str, Instruction] = {}
+        self.added_results: dict[str, Instruction] = {}  # by name; one that the candidate has is replaced
+        self.dropped_results: set[str] = set()
 
     def rewritten(self, rule: Callable[[Instruction], Instruction]) -> Candidate:
         """`rule` gets a copy of each instruction, which it may change, and returns the value that takes its place."""
@@ -39,6 +41,7 @@ class Editor:
         results = (
             dict(zip(self._candidate.results, map(new.__getitem__, body.results), strict=True)) | self.added_results
         )
+        results = {name: value for name, value in results.items() if name not in self.dropped_results}
         live = set(post_order(results.values(), lambda value: value.operands))
         self.builder.instructions = [value for value in self.builder.instructions if value in live]
         parameters = [value for value in self.builder.instructions if value.opcode == "parameter"]
@@ -58,6 +61,14 @@ class Editor:
 
     def elementwise(self, opcode: str, *operands: Instruction) -> Instruction:
         return self.placed(self.builder.add(opcode, operands[0].shape, *operands), self.maps[operands[0].name])
+
+    def splat(self, dtype: str, number: Scalar, axis_map: AxisMap) -> Instruction:
+        return self.arranged(self.placed(self.builder.scalar(dtype, format_scalar(number)), ()), axis_map)
+
+    def moved_to_the_end(self, value: Instruction) -> Instruction:
+        """After the operands that it has just been given."""
+        self.builder.instructions.remove(value)
+        return self.builder.keep(value)
 
     def convert(self, value: Instruction, dtype: str) -> Instruction:
         return self.placed(self.builder.convert(value, dtype), self.maps[value.name])

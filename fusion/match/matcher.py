@@ -9,9 +9,11 @@ from fusion.match.attention import match_attention
 from fusion.match.builder import RegionBuilder
 from fusion.match.candidate import Candidate, Proposal, is_reduction
 from fusion.match.convolutions import match_convolution
+from fusion.match.crops import with_crops
 from fusion.match.cut import Cut
 from fusion.match.dataflow import Dataflow
 from fusion.match.diamonds import NO_DIAMOND, DiamondFinder
+from fusion.match.padding import with_pad
 from fusion.match.remarks import Obstacle, RemarkCode, axis_mismatch
 from fusion.match.roles import Roles
 from fusion.passes.restate import restate
@@ -55,15 +57,22 @@ class Matcher:
         """The reductions and convolutions that no commit has taken by the time that their turn comes."""
         # The largest first, so that a small diamond does not take the row arithmetic that a large one needs.
         # Convolutions last, so that an epilogue takes nothing from a norm.
-        seeds = filter(self._scope.accounts_for, self._originals.values())
-        for seed in sorted(seeds, key=lambda seed: -seed.operands[0].shape.size if seed.opcode == "reduce" else 1):
-            restated = self._restated.get(seed.name)
-            if restated and restated not in self._graph.claimed and self._graph.is_live(restated):
+        seeds = {
+            seed: start
+            for seed in filter(self._scope.accounts_for, self._originals.values())
+            if (start := self._start(seed))
+        }
+        for seed in sorted(
+            seeds, key=lambda seed: -seeds[seed].operands[0].shape.size if seed.opcode == "reduce" else 1
+        ):
+            if seeds[seed] not in self._graph.claimed and self._graph.is_live(seeds[seed]):
                 yield seed
 
     def proposals(self, seed: Instruction) -> Iterator[Proposal | Obstacle]:
         """The ways to fuse a seed, best first, or the one obstacle that prevents them all."""
-        for found in self._around(self._restated[seed.name]):
+        start = self._start(seed)
+        assert start
+        for found in self._around(start):
             yield found if isinstance(found, Obstacle) else tuple(map(self._as_written, found))
 
     def commit(self, proposal: Proposal) -> None:
@@ -72,6 +81,12 @@ class Matcher:
             names = (filter(self._restated.__contains__, each) for each in (candidate.operands, candidate.results))
             operands, results = (map(self._restated.__getitem__, each) for each in names)
             self._graph.contract(operands, results)
+
+    def _start(self, seed: Instruction) -> Instruction | None:
+        """What a seed has become in the restated computation: itself, or the reduction that it now only finishes."""
+        restated = self._restated.get(seed.name)
+        nearby = (restated, *filter(self._roles.helpers.__contains__, restated.operands)) if restated else ()
+        return next((each for each in nearby if each.opcode == seed.opcode), None)
 
     def _around(self, seed: Instruction) -> Iterator[Proposal | Obstacle]:
         roles = self._roles
@@ -89,12 +104,16 @@ class Matcher:
         attention = match_attention(builder, roles) if self._scope.attention else None
         if isinstance(attention, tuple):
             yield attention
-        yield (replace(cut.candidate(results), not_attention=attention if isinstance(attention, Obstacle) else None),)
+        rows = replace(cut.candidate(results), not_attention=attention if isinstance(attention, Obstacle) else None)
+        if helper := next((value for value in map(self._restated.get, rows.operands) if value in roles.helpers), None):
+            yield axis_mismatch(helper.operands[0])
+            return
+        yield (with_crops(with_pad(rows, roles), roles),)
 
     def _as_written(self, candidate: Candidate) -> Candidate:
         return replace(
             candidate,
-            covered=tuple(self._originals[each.name] for each in candidate.covered if each not in self._roles.helpers),
+            covered=tuple(self._originals[each.name] for each in candidate.covered if each.name in self._originals),
         )
 
 

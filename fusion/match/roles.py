@@ -1,12 +1,15 @@
 """How an instruction can take part in a region: computed once, recomputed wherever needed, or loaded."""
 
 from collections.abc import Collection
+from itertools import islice
 
-from fusion.hlo import dtypes, opcodes
-from fusion.hlo.ir import Computation, Instruction
+from fusion.hlo import dtypes, opcodes, reducers
+from fusion.hlo.indexing import MAY_BE_SHARDED
+from fusion.hlo.ir import Computation, Instruction, post_order
 from fusion.match.dataflow import Dataflow
 from fusion.match.remarks import Obstacle, RemarkCode
-from fusion.region.axes import ROW, AxisMap, before_view, extent
+from fusion.region.axes import COLUMN, ROW, AxisMap, before_view, extent
+from fusion.region.moves import depth_of, operand_maps, private_digits
 from fusion.target.support import Predicate
 
 Use = tuple[Instruction, AxisMap]  # a value, as one consumer sees it
@@ -30,6 +33,9 @@ _CHEAP = frozenset(
 )
 _XLA_LOOP_FUSES = opcodes.ELEMENTWISE | opcodes.VIEWS | opcodes.INDEXING | opcodes.GENERATORS
 _MOST_RECOMPUTED, _MOST_MEASURED = 32, 400  # instructions, for one value
+_READ_BY_LOOPS = opcodes.ELEMENTWISE | opcodes.MOVES | {"reduce"}
+_LONGEST_RECOMPUTED = 100  # instructions behind a move
+_DEEPEST_MOVES, _MOST_PIECES = 4, 8
 _MOST_RECOMPUTED_PER_ROW = 8
 _LOOKAHEAD = 5
 
@@ -54,6 +60,7 @@ class Roles:
         self._expansion_cost: dict[Instruction, int] = {}
         # Instructions in the chain of cheap operations that ends in a value.
         self._cheap_chain: dict[Instruction, int] = {}
+        self._recomputable: dict[Instruction, bool] = {}
         for instruction in computation.instructions:
             self._measure(instruction)
 
@@ -74,7 +81,7 @@ class Roles:
     def is_recomputed(self, instruction: Instruction) -> bool:
         """Whether each region that needs it computes it for itself, because that beats loading it."""
         if instruction in self.helpers:
-            return True
+            return instruction.opcode != "reduce"
         if instruction.opcode == "transpose" and self.must_be_stored(instruction, but_for=opcodes.PRODUCTS):
             return False  # a kernel can write it in place of its operand; a dot reads either order
         wanted = (
@@ -91,11 +98,62 @@ class Roles:
                 return elementwise_uses(instruction, axis_map)
             earlier = before_view(instruction, axis_map)
             return None if earlier is None else [(instruction.operands[0], earlier)]
+        if instruction.opcode in opcodes.MOVES or instruction.opcode == "reduce":
+            return self._read_in_place(instruction, axis_map, rows)
+        if depth_of(axis_map) and instruction.opcode in opcodes.ELEMENTWISE and self.is_worth_recomputing(instruction):
+            return elementwise_uses(instruction, axis_map)
         is_shared_by_rows = rows > 1 and extent(axis_map, ROW) == 1  # such as `1 + scale`
         is_cheap = 0 < self._cheap_chain.get(instruction, 0) <= _MOST_RECOMPUTED_PER_ROW
         if is_shared_by_rows and is_cheap and self.is_available(instruction):
             return elementwise_uses(instruction, axis_map)
         return None
+
+    def is_worth_recomputing(self, value: Instruction) -> bool:
+        """For a value that a region cannot own, because it reads the value at moved indices or not alone."""
+        if value not in self._recomputable:
+            is_free = value not in self.graph.claimed and not self.obstacle(value)
+            is_short = (
+                len(list(islice(post_order([value], self._loop_operands), _LONGEST_RECOMPUTED + 1)))
+                <= _LONGEST_RECOMPUTED
+            )
+            self._recomputable[value] = is_free and is_short and not self._is_repeated(value)
+        is_stored = value.opcode not in opcodes.MOVES and self.must_be_stored(value)
+        return (
+            self._recomputable[value]
+            and value not in self.graph.claimed
+            and not is_stored
+            and self.pays_to_absorb(value)
+        )
+
+    def _read_in_place(self, instruction: Instruction, axis_map: AxisMap, rows: int) -> list[Use] | None:
+        """A move or a short reduction that feeds whole rows. Smaller ones cost XLA little."""
+        depth = depth_of(axis_map)
+        is_large = depth > 0 or (extent(axis_map, COLUMN) > 1 and (rows == 1 or extent(axis_map, ROW) > 1))
+        if not is_large or depth >= _DEEPEST_MOVES or len(instruction.operands) > _MOST_PIECES + instruction.shape.rank:
+            return None
+        if instruction.opcode != "reduce":
+            return moved_uses(instruction, axis_map) if self.is_worth_recomputing(instruction) else None
+        dims, axes = instruction.operands[0].shape.dims, instruction.dimensions
+        is_short = len(axes) == 1 and dims[axes[0]] <= _MOST_PIECES and reducers.starts_neutral(instruction)
+        if not is_short or depth or instruction in self.helpers or not self.is_worth_recomputing(instruction):
+            return None
+        summed = private_digits(axis_map, axes[0], dims[axes[0]])
+        return [(instruction.operands[0], (*axis_map[: axes[0]], summed, *axis_map[axes[0] :]))]
+
+    def _loop_operands(self, value: Instruction) -> list[Instruction]:
+        """Those that would be recomputed with it."""
+        are_large = (operand for operand in value.operands if operand.shape.size * _MOST_PIECES >= value.shape.size)
+        return [each for each in are_large if each.opcode in _XLA_LOOP_FUSES and not self.must_be_stored(each)]
+
+    def _is_repeated(self, value: Instruction) -> bool:
+        """Whether a broadcast reads it, so that a kernel would compute each element many times: RoPE's cosines."""
+        readers = post_order(
+            [value], lambda each: self.graph.users[each] if each is value or each.opcode == "reshape" else ()
+        )
+        is_cheap = value.opcode in _CHEAP or value.opcode in opcodes.MOVES
+        return not is_cheap and any(
+            each.opcode == "broadcast" and each.shape.size > value.shape.size for each in readers
+        )
 
     def must_be_stored(self, instruction: Instruction, but_for: Collection[str] = ()) -> bool:
         """Whether something that can only read memory, such as a dot or the caller, uses this value."""
@@ -106,11 +164,16 @@ class Roles:
                 return True
             for user in self.graph.users[value]:
                 if user.opcode not in opcodes.VIEWS:
-                    if user.opcode not in opcodes.ELEMENTWISE and user.opcode not in ("reduce", *but_for):
+                    if user.opcode not in _READ_BY_LOOPS and user.opcode not in but_for:
                         return True
                 elif user.shape.size == value.shape.size:
                     pending.append(user)
         return False
+
+    def is_in_memory(self, value: Instruction) -> bool:
+        """Whether XLA stores it whatever a kernel does."""
+        is_fusible = value.opcode in _XLA_LOOP_FUSES and value.opcode != "dynamic-update-slice"
+        return not is_fusible or value in self.graph.claimed or self.must_be_stored(value)
 
     def pays_to_absorb(self, producer: Instruction) -> bool:
         """False where XLA would have to store something wider for us than the producer's own result."""
@@ -119,9 +182,7 @@ class Roles:
 
     def _extra_traffic(self, value: Instruction, lookahead: int) -> int:
         """Bytes that cross memory only because a region, not XLA's own loop, consumes `value`."""
-        if value.opcode not in _XLA_LOOP_FUSES or value in self.graph.claimed or self.expands(value):
-            return 0
-        if self.must_be_stored(value):
+        if self.expands(value) or self.is_in_memory(value):
             return 0
         written_and_read = 2 * value.shape.bytes
         if not lookahead or self.obstacle(value):
@@ -149,6 +210,10 @@ class Roles:
             return Obstacle(code, f"{name} is not supported: {decision.reason}", instruction)
         if not all(value.shape.size for value in (instruction, *instruction.operands)):
             return Obstacle(RemarkCode.EMPTY, f"{name} reads or gives an array with no elements", instruction)
+        if MAY_BE_SHARDED in instruction.attributes:
+            return Obstacle(
+                RemarkCode.ANNOTATED, f"{name} moves elements along an axis that devices may divide", instruction
+            )
         if instruction.is_annotated or any(
             instruction in user.control_predecessors for user in self.graph.users[instruction]
         ):
@@ -160,6 +225,10 @@ class Roles:
 def elementwise_uses(instruction: Instruction, axis_map: AxisMap) -> list[Use]:
     # A clamp's bounds and a select's condition may be scalars.
     return [(operand, axis_map if operand.shape.dims else ()) for operand in instruction.operands]
+
+
+def moved_uses(instruction: Instruction, axis_map: AxisMap) -> list[Use]:
+    return list(zip(instruction.operands, operand_maps(instruction, axis_map), strict=True))
 
 
 def _widens(instruction: Instruction) -> bool:

@@ -5,9 +5,10 @@ from collections.abc import Collection, Iterable, Mapping
 
 from fusion.hlo import dtypes, opcodes, reducers
 from fusion.hlo.dots import sides
+from fusion.hlo.indexing import moves_of
 from fusion.hlo.ir import Instruction, past_converts, past_views, post_order
 from fusion.match.dot_maps import inner_operands, outer_maps
-from fusion.match.roles import Roles, Use, elementwise_uses
+from fusion.match.roles import Roles, Use, elementwise_uses, moved_uses
 from fusion.region.axes import (
     COLUMN,
     DEPTH,
@@ -21,6 +22,7 @@ from fusion.region.axes import (
     extent,
     flatten,
 )
+from fusion.region.moves import depth_of
 from fusion.target.products import sum_length
 
 LARGEST_HEAD = 256  # a tile of results has to stay in registers
@@ -83,8 +85,26 @@ class Scores:
             value, axis_map = use
             is_computed = value not in self.maps and self._is_worth_computing(value, axis_map)
             recomputed = None if value in self.maps else self.roles.recomputed_from(*use, self.space.rows)
+            if (
+                value.opcode in opcodes.MOVES | {"reduce"}
+                and not self.space.is_full(axis_map)
+                and self._has_head(axis_map)
+            ):
+                recomputed = self._window(use)
             self.decided[use] = elementwise_uses(*use) if is_computed else recomputed
         return self.decided[use]
+
+    def _has_head(self, axis_map: AxisMap) -> bool:
+        return any(digit.axis in self._heads.values() for digit in flatten(axis_map))
+
+    def _window(self, use: Use) -> list[Use] | None:
+        """Keys are read many times, so of all moves a kernel takes only a plain window of what lies in memory."""
+        value = use[0]
+        if value.opcode not in ("dynamic-slice", "slice") or value in self._graph.claimed or self.roles.obstacle(value):
+            return None
+        if not self.roles.is_in_memory(past_views(value.operands[0])) or depth_of(use[1]):
+            return None
+        return moved_uses(*use) if all(move.stride == 1 for move in moves_of(value)[0]) else None
 
     def head_size(self, outer: Instruction) -> int:
         return math.prod(digit.size for digit in flatten(self.maps[outer]) if digit.axis not in (ROW, COLUMN))

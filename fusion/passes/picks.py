@@ -4,14 +4,13 @@ import math
 
 from fusion.hlo import dtypes, opcodes, reducers
 from fusion.hlo.builder import Builder
+from fusion.hlo.indexing import FILLS_WITH_NAN
 from fusion.hlo.ir import Instruction
 from fusion.hlo.literals import splat_value
 from fusion.hlo.shape import Shape
 from fusion.region.axes import ROW, AxisMap, Digit, Digits, before_view, split
 
-# Not HLO's: on a gather translated from JAX, says that an index out of range gives NaN.
-FILLS_WITH_NAN = "fills_with_nan"
-# Likewise on a scatter: an index out of range is moved to the nearest end, where HLO drops its update.
+# Not HLO's: on a scatter translated from JAX, says that an index out of range is clamped, and not dropped.
 CLAMPS_INDICES = "clamps_indices"
 
 _ATTRIBUTES = {  # indexed operand axes, operand batch axes, index batch axes
@@ -55,7 +54,7 @@ def as_pick(instruction: Instruction) -> tuple[int, Instruction] | None:
     assert index_map is not None
     walked: dict[int, Digits | None] = {a: index_map[b] for a, b in zip(batched, index_batched, strict=True)}
     walked |= {axis: _counts(component, index_map) for axis, component in zip(indexed, components, strict=True)}
-    free = [axis for axis in indexed if walked[axis] is None]
+    free = [axis for axis in indexed if walked[axis] is None] or list(indexed[-1:])  # the labels may be an iota too
     if len(free) != 1 or array.shape.dims[free[0]] == 1:
         return None
     others = [axis for axis in range(array.shape.rank) if axis != free[0]]

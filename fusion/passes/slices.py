@@ -1,18 +1,17 @@
 """Slices of values that come from iotas alone, such as `tril(ones((n, n)))[:t, :t]`, as the same code on a window."""
 
-import re
 from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
 from fusion.hlo import dtypes, opcodes
 from fusion.hlo.builder import Builder
+from fusion.hlo.indexing import move_objection, slice_bounds
 from fusion.hlo.ir import Instruction
 from fusion.hlo.literals import format_scalar, uniform_value
 from fusion.hlo.shape import Shape
 
 _MOST_INSTRUCTIONS = 64
-_BOUNDS = re.compile(r"\[(\d{1,18}:\d{1,18}(?::\d{1,9})?)\]")
 _INDEX_TYPES = ("s32", "u32", "s64", "u64")
 
 
@@ -25,7 +24,7 @@ class _Span(NamedTuple):
 
 
 def restated_slice(builder: Builder, instruction: Instruction) -> Instruction | None:
-    if instruction.is_annotated or not instruction.operands or not _is_generated(instruction.operands[0]):
+    if instruction.is_annotated or move_objection(instruction) or not _is_generated(instruction.operands[0]):
         return None
     spans = _static_spans(instruction) if instruction.opcode == "slice" else _dynamic_spans(builder, instruction)
     whole = instruction.operands[0].shape
@@ -69,14 +68,9 @@ def _long_dims(shape: Shape) -> list[int]:
     return [size for size in shape.dims if size != 1]
 
 
-def _static_spans(instruction: Instruction) -> tuple[_Span, ...] | None:
-    bounds = [(*map(int, found.split(":")), 1) for found in _BOUNDS.findall(instruction.attributes.get("slice", ""))]
-    dims, whole = instruction.shape.dims, instruction.operands[0].shape.dims
-    if not len(bounds) == len(dims) == len(whole):
-        return None
-    spans = tuple(_Span(size, bound[0], bound[2]) for size, bound in zip(dims, bounds, strict=True))
-    ends = (bound[0] + (size - 1) * bound[2] for size, bound in zip(dims, bounds, strict=True))
-    return spans if all(end < length for end, length in zip(ends, whole, strict=True)) else None
+def _static_spans(instruction: Instruction) -> tuple[_Span, ...]:
+    bounds = zip(instruction.shape.dims, slice_bounds(instruction), strict=True)
+    return tuple(_Span(size, start, stride) for size, (start, _, stride) in bounds)
 
 
 def _dynamic_spans(builder: Builder, instruction: Instruction) -> tuple[_Span, ...] | None:

@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
+from fusion.hlo import opcodes
+from fusion.hlo.indexing import attributes_at_size
 from fusion.hlo.ir import Instruction
 from fusion.hlo.shape import Shape
 from fusion.region.axes import Digit, Digits, flatten
@@ -40,4 +42,6 @@ def _with_shapes(region: Region, shape_of: Callable[[Instruction], Shape]) -> Re
         copy = new[instruction] = instruction.rewired(new)
         is_tuple = copy.opcode == "tuple"
         copy.shape = Shape.tuple_of(operand.shape for operand in copy.operands) if is_tuple else shape_of(instruction)
+        if copy.opcode in opcodes.MOVES:
+            copy.attributes = attributes_at_size(instruction, copy.shape.dims)
     return Region(replace(region.body, instructions=list(new.values()), root=new[region.body.root]), region.maps)

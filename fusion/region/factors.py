@@ -5,8 +5,10 @@ from collections import Counter
 from collections.abc import Mapping
 from itertools import pairwise
 
+from fusion.hlo import opcodes
 from fusion.hlo.ir import Instruction
-from fusion.region.axes import Digit, Digits, nested_edges
+from fusion.region.axes import Digit, Digits, nested_edges, overlap
+from fusion.region.moves import is_private, moved_dimensions
 from fusion.region.region import Region
 
 
@@ -34,6 +36,16 @@ class Factors:
             self._edges[axis] = nested_edges(edges)
             stretches = (pair for pair in pairwise(self._edges[axis]) if not _within(edges, *pair))
             self.resizable |= {Digit(axis, high // low, low) for low, high in stretches}
+        moves = (value for value in region.body.instructions if value.opcode in opcodes.MOVES)
+        # A moved dimension has to keep its size, on both sides of the move.
+        moved = [
+            d
+            for move in moves
+            for v in (move, *move.operands[: region.is_crop(move)])
+            for axis in moved_dimensions(move)
+            for d in region.map_of(v)[axis]
+        ]
+        self.resizable -= {f for f in self.resizable if is_private(f.axis) or any(overlap(f, digit) for digit in moved)}
         self.divisible = set(self.resizable)  # among devices
         for contraction in region.contractions:  # a window's axes and a group's belong to one of its three arrays
             held = Counter(piece for value in (contraction, *contraction.operands) for piece in self.of_value(value))
@@ -44,7 +56,7 @@ class Factors:
         pieces: list[Digit] = []
         for digit in digits:
             first, last = digit.stride, digit.stride * digit.size
-            cuts = [first, *(edge for edge in self._edges[digit.axis] if first < edge < last), last]
+            cuts = [first, *(edge for edge in self._edges.get(digit.axis, ()) if first < edge < last), last]
             pieces += reversed([Digit(digit.axis, high // low, low) for low, high in pairwise(cuts)])
         return tuple(pieces)
 

@@ -6,8 +6,10 @@ from functools import cached_property
 
 from fusion.hlo import opcodes
 from fusion.hlo.dots import sides
+from fusion.hlo.indexing import moves_of
 from fusion.hlo.ir import Computation, Instruction, post_order
 from fusion.region.axes import COLUMN, ROW, AxisMap, Digit, Digits, Space, axis_sizes, extent
+from fusion.region.moves import is_private, moved_dimensions
 from fusion.region.reductions import ReducedDigits
 
 
@@ -15,7 +17,7 @@ from fusion.region.reductions import ReducedDigits
 class Region:
     """A body of instructions, with an axis map for each that says where its elements lie along named axes.
 
-    The body holds elementwise operations, views and reductions. A `reduce`, a dot and a convolution are all
+    The body holds elementwise operations, views, moves and reductions. A `reduce`, a dot and a convolution are all
     reductions; the last two are called contractions. Nothing here says which axes are parallel and which are
     looped over: the schedule decides that.
 
@@ -59,10 +61,48 @@ class Region:
         return next((each for each in self.contractions if each.opcode == "convolution"), None)
 
     def indices_read(self, value: Instruction) -> Digits:
-        """The digits that a parameter's address or an iota's value depends on. Other instructions read none."""
+        """The digits that a parameter's address, an iota's value or a moved index depends on."""
         if value.opcode == "iota":
             return self.map_of(value)[value.integers("iota_dimension")[0]]
+        if value.opcode in opcodes.MOVES and not self.is_crop(value):
+            return tuple(digit for axis in sorted(moved_dimensions(value)) for digit in self.map_of(value)[axis])
         return tuple(digit for digits in self.map_of(value) for digit in digits) if value.opcode == "parameter" else ()
+
+    def private_axes(self, value: Instruction) -> set[str]:
+        return {digit.axis for digits in self.maps.get(value.name, ()) for digit in digits if is_private(digit.axis)}
+
+    def bound_axes(self, move: Instruction) -> set[str]:
+        """The private axes along which an instruction that moves elements gives its operands their indices."""
+        return set().union(*map(self.private_axes, move.operands)) - self.private_axes(move)
+
+    def is_crop(self, value: Instruction) -> bool:
+        """Whether it is a slice of a result, of which the kernel stores only a part."""
+        if value.opcode != "slice":
+            return False
+        moved = (digit for axis in moved_dimensions(value) for digit in self.map_of(value.operands[0])[axis])
+        return any(not is_private(digit.axis) for digit in moved)
+
+    def apparent_map(self, value: Instruction) -> AxisMap:
+        """The map with the region's own digits for those of private axes, as if nothing moved. For estimates."""
+        if self.is_crop(value):
+            return self.map_of(value.operands[0])
+        return tuple(
+            tuple(each for digit in digits for each in self._origins.get(digit, (digit,)))
+            for digits in self.map_of(value)
+        )
+
+    @cached_property
+    def _origins(self) -> dict[Digit, Digits]:
+        origins: dict[Digit, Digits] = {}
+        for value in reversed(self.body.instructions):
+            for number, moves in (
+                moves_of(value).items() if value.opcode in opcodes.MOVES and not self.is_crop(value) else ()
+            ):
+                for move, digits in zip(moves, self.map_of(value.operands[number]), strict=True):
+                    outer = () if move.along is None else self.map_of(value)[move.along]
+                    if digits != outer and digits:
+                        origins[digits[0]] = tuple(each for digit in outer for each in origins.get(digit, (digit,)))
+        return origins
 
     def digits_behind(self, values: Iterable[Instruction]) -> set[Digit]:
         """The digits that these values can depend on. A map may have more, along which the value is repeated."""
@@ -107,4 +147,4 @@ class Region:
         return min(digits, key=lambda digit: digit.size, default=Digit(ROW, self.space.rows))
 
     def keeps_columns(self, instruction: Instruction) -> bool:
-        return extent(self.map_of(instruction), COLUMN) > 1
+        return extent(self.map_of(instruction.operands[0] if self.is_crop(instruction) else instruction), COLUMN) > 1

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 import triton
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
@@ -59,9 +60,12 @@ def call_kernel(
     def launcher(launch: Launch, inputs: list[jax.Array]) -> list[jax.Array]:
         reused = {output: overwritten[output] for output in launch.outputs if overwritten and output in overwritten}
         configs = launch.configs if chosen is None else (launch.configs[chosen % len(launch.configs)],)
-        return _call_launch(
-            kernel.source, launch, configs, dict(zip(launch.inputs, inputs, strict=True)), reused, device
-        )
+        arrays = dict(zip(launch.inputs, inputs, strict=True))
+        # Whoever counts traffic from the compiled program would charge the call its whole operands.
+        is_partial = not kernel.partly_read.keys().isdisjoint(launch.inputs)
+        accessed = {"bytes_accessed": str(kernel.bytes_accessed(launch.inputs + launch.outputs))} if is_partial else {}
+        with set_xla_metadata(**accessed):
+            return _call_launch(kernel.source, launch, configs, arrays, reused, device)
 
     return kernel.run(operands, launcher)
 

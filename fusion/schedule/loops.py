@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from fusion.hlo import dtypes, reducers
+from fusion.hlo import dtypes, opcodes, reducers
 from fusion.hlo.ir import Instruction, past_views, post_order
 from fusion.hlo.literals import is_negative_zero, splat_value
 from fusion.region.axes import COLUMN, ROW, STEP, Digit
 from fusion.region.region import Region
 from fusion.schedule.contractions import contractions_of, row_digits
-from fusion.schedule.online import OnlineForms
+from fusion.schedule.online import OnlineForms, arg_extremum
 from fusion.schedule.reductions import OnlineSum, Pick, Reduction
 from fusion.target.devices import Device
 
@@ -62,6 +62,7 @@ class LoopPlan:
         self.level: dict[Instruction, int] = {}  # how many sweeps must end before the value is known
         self.reductions: dict[Instruction, Reduction] = {}
         self.sweeps: list[Sweep] = []
+        self._outside_moves: dict[Instruction, tuple[Instruction, ...]] = {}  # what a move reads at unmoved indices
         self._forms = OnlineForms(self.level, self.has_columns, moves_roundings=bool(self.contractions))
         for value in region.body.instructions:
             if value.opcode == "reduce" and not self._is_looped(value):
@@ -95,6 +96,12 @@ class LoopPlan:
         """Whether the results are tiles of scores, so that the programs of a row have nothing to merge."""
         return bool(self.contractions) and any(sweep.tile_sums or sweep.stores for sweep in self.sweeps)
 
+    @property
+    def row_loads(self) -> list[Instruction]:
+        """The loads that differ from row to row, and wait for no sweep."""
+        needed = self.loads_of([*(value for sweep in self.sweeps for value in sweep.inputs), *self.region.body.results])
+        return [value for value in self.spans if value in needed and ROW in self.spans[value] and not self.level[value]]
+
     def has_columns(self, value: Instruction) -> bool:
         return COLUMN in self.spans[value]
 
@@ -106,11 +113,24 @@ class LoopPlan:
         """What is read, in the same tile, to produce a value. For a reduction that is once its sweep is over."""
         if value in self.reductions:
             return self.reductions[value].statistics + (value.operands[1:] if value.opcode == "reduce" else ())
+        if value in self._outside_moves:
+            return self._outside_moves[value]
         is_summed = value.opcode == "reduce" and not self.region.is_partial(value)  # in a frame of its own
         return () if value in self.contractions or is_summed else value.operands
 
     def needed_for(self, values: Iterable[Instruction]) -> list[Instruction]:
         return list(post_order(values, self.dependencies))
+
+    def loads_of(self, values: Iterable[Instruction]) -> list[Instruction]:
+        """The parameters and the moves among what these values need. A move stands for the loads behind it."""
+        return [value for value in self.needed_for(values) if is_load(value) and not self.region.is_crop(value)]
+
+    def bits_loaded(self, load: Instruction) -> int:
+        """For each lane of a tile. Both operands of a concatenation are loaded, each under its mask."""
+        if load.opcode == "parameter":
+            return max(dtypes.bits(load.shape.dtype), 8)
+        bound = self.region.bound_axes(load)
+        return sum(self.bits_loaded(each) for each in self.loads_of(load.operands) if bound & self.spans[each])
 
     def _spans_of(self, value: Instruction) -> frozenset[str]:
         if value in self.contractions:
@@ -118,7 +138,13 @@ class LoopPlan:
         own = frozenset(digit.axis for digit in self.region.indices_read(value) if not self.rows.is_shared(digit)) - {
             STEP
         }
-        return own.union(*(self.spans[operand] for operand in value.operands))
+        inherited = frozenset[str]().union(*(self.spans[operand] for operand in value.operands))
+        if value.opcode not in opcodes.MOVES or self.region.is_crop(value):
+            return own | inherited
+        bound = self.region.bound_axes(value)
+        cone = post_order(value.operands, lambda each: self.dependencies(each) if bound & self.spans[each] else ())
+        self._outside_moves[value] = tuple(each for each in cone if not bound & self.spans[each])
+        return own | inherited - bound
 
     def _is_looped(self, reduce: Instruction) -> bool:
         has_columns = self.region.keeps_columns(reduce.operands[0]) or not self.contractions
@@ -143,6 +169,8 @@ class LoopPlan:
     def _other_form(self, written: Reduction) -> Reduction | None:
         value, latest = written.instruction, self.level[written.summand]
         if value.opcode == "reduce":
+            if not self.region.is_partial(value) and (position := arg_extremum(written)):
+                return position
             if reducers.combiner(value) != "add" or self.region.keeps_columns(value):
                 return None
             if pick := self._pick(written):
@@ -173,7 +201,7 @@ class LoopPlan:
             return None
         if iota.shape.dtype not in ("s32", "s64") or self.region.space.columns >= 2**31:
             return None
-        cone = post_order([written.summand], lambda value: value.operands if self.has_columns(value) else ())
+        cone = post_order([written.summand], lambda value: self.dependencies(value) if self.has_columns(value) else ())
         return Pick(reduce, written.summand, (), tuple(v for v in cone if not self.has_columns(v)), column)
 
     def _cheapest_sweep(self, inputs: Sequence[Instruction]) -> Sweep:
@@ -183,7 +211,7 @@ class LoopPlan:
     def _reads(self, sweep: Sweep, values: Sequence[Instruction]) -> bool:
         """Whether the sweep already loads, or multiplies out, every full-size operand behind `values`."""
         read = set(self.needed_for(sweep.inputs))
-        sources = [v for v in self.needed_for(values) if v.opcode == "parameter" or v in self.contractions]
+        sources = [v for v in self.needed_for(values) if is_load(v) or v in self.contractions]
         return all(source in read for source in sources if self.region.space.is_full(self.region.map_of(source)))
 
     def _earliest(self, inputs: Sequence[Instruction]) -> int:
@@ -192,6 +220,11 @@ class LoopPlan:
     def _sweep(self, index: int) -> Sweep:
         self.sweeps += [Sweep() for _ in range(index + 1 - len(self.sweeps))]
         return self.sweeps[index]
+
+
+def is_load(value: Instruction) -> bool:
+    """Whether a block reads it from memory. A move stands for the loads behind it."""
+    return value.opcode == "parameter" or value.opcode in opcodes.MOVES
 
 
 def _unrounded(result: Instruction) -> Instruction:

@@ -66,7 +66,7 @@ def find_masks(plan: LoopPlan) -> list[Mask]:
                 if (fill := _fill(plan, value, outcome, bool(guards))) is not None:
                     masks.append(Mask(value, outcome, fill, guards))
                     return ()
-        return () if value in plan.contractions or not plan.has_columns(value) else value.operands
+        return plan.dependencies(value) if plan.has_columns(value) else ()
 
     for _ in post_order((value for sweep in plan.sweeps for value in sweep.inputs), unless_a_mask):
         pass

@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 
 from fusion.hlo import dtypes, opcodes, reducers
-from fusion.hlo.ir import Instruction, past_views, post_order
+from fusion.hlo.ir import Instruction, past_converts, past_views, post_order
 from fusion.hlo.literals import splat_value
-from fusion.schedule.reductions import CentredSquares, LinearSum, OnlineSum, Reduction, Step, Term
+from fusion.schedule.reductions import ArgExtremum, CentredSquares, LinearSum, OnlineSum, Reduction, Step, Term
 
 _DEEPEST_TERM, _MOST_TERMS = 6, 3
 # An underflow in the product of two values shows in their sum. A third could scale it back up, and hide it.
@@ -139,6 +139,26 @@ class OnlineForms:
         if len(left) > 1 and len(right) > 1:  # and so would expanding a square
             return None
         return [Term(a.negated != b.negated, a.values + b.values, a.scales + b.scales) for a in left for b in right]
+
+
+def arg_extremum(written: Reduction) -> ArgExtremum | None:
+    """The form of `min(select((x == max(x)) | (x != x), indices, the greatest integer))`."""
+    least, chosen = written.instruction, written.summand
+    if reducers.combiner(least) != "minimum" or chosen.opcode != "select" or chosen.operands[0].opcode != "or":
+        return None
+    tests = chosen.operands[0].operands
+    if [test.attributes.get("direction") for test in tests] != ["EQ", "NE"] or least.shape.dtype not in dtypes.INTEGERS:
+        return None
+    values, extremum = tests[0].operands[0], past_converts(tests[0].operands[1])
+    is_extremum = extremum.opcode == "reduce" and reducers.combiner(extremum) in ("maximum", "minimum")
+    if (
+        not is_extremum
+        or not reducers.starts_neutral(extremum)
+        or {extremum.operands[0], *tests[1].operands} != {values}
+    ):
+        return None
+    is_neutral = splat_value(chosen.operands[2]) == reducers.neutral_value("minimum", least.shape.dtype)
+    return ArgExtremum(least, chosen, (values, chosen.operands[1]), (), extremum) if is_neutral else None
 
 
 def _masks_to_zero(step: Step) -> bool:

@@ -29,13 +29,13 @@ def streamed_step_bytes(plan: LoopPlan, tile: Tile, narrowest: int) -> int:
         digits = storage_digits(value.shape, region.map_of(value))
         return not repeats_in_each_block(digits, region.space.columns, narrowest)
 
-    loads = ([v for v in plan.needed_for(sweep.inputs) if v.opcode == "parameter"] for sweep in plan.sweeps)
+    loads = (plan.loads_of(sweep.inputs) for sweep in plan.sweeps)
     return max((_bytes(plan, tile, filter(moves, each)) for each in loads), default=0)
 
 
 def row_step_bytes(plan: LoopPlan, tile: Tile) -> int:
     """What a resident program loads for each tile of rows."""
-    return _bytes(plan, tile, (value for value in plan.region.body.parameters if ROW in plan.spans[value]))
+    return _bytes(plan, tile, plan.row_loads)
 
 
 def pipelined(plan: LoopPlan, tile: Tile, step_bytes: int, steps: int, in_flight: int, device: Device) -> Tile:
@@ -52,9 +52,6 @@ def pipelined(plan: LoopPlan, tile: Tile, step_bytes: int, steps: int, in_flight
     return tile._replace(stages=stages) if stages >= _LEAST_STAGES else tile
 
 
-def _bytes(plan: LoopPlan, tile: Tile, parameters: Iterable[Instruction]) -> int:
+def _bytes(plan: LoopPlan, tile: Tile, loads: Iterable[Instruction]) -> int:
     sides = {ROW: tile.rows, COLUMN: tile.columns}
-    return sum(
-        ceil_div(dtypes.bits(value.shape.dtype), 8) * math.prod(sides[axis] for axis in plan.spans[value])
-        for value in parameters
-    )
+    return sum(plan.bits_loaded(value) // 8 * math.prod(sides[axis] for axis in plan.spans[value]) for value in loads)

@@ -2,13 +2,14 @@
 
 from fusion.region.axes import COLUMN, ROW, STEP, WIDTH
 from fusion.region.printer import print_digits
-from fusion.schedule.reductions import CentredSquares, LinearSum, OnlineSum, Pick, Reduction
+from fusion.schedule.reductions import ArgExtremum, CentredSquares, LinearSum, OnlineSum, Pick, Reduction
 from fusion.schedule.schedule import Schedule
 from fusion.schedule.tiling import Kind
 
 _FORMS = {
     OnlineSum: "online, relative to the running max",
     CentredSquares: "by Welford's method",
+    ArgExtremum: "beside the best value so far",
     LinearSum: "with its statistics taken out",
     Pick: "by loading one column",
 }

@@ -66,6 +66,13 @@ class CentredSquares(Reduction):
     """Σ (x - c)², by Welford's method. The input is x, and the statistic is c."""
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class ArgExtremum(Reduction):
+    """An argmax or argmin, with no sweep for the extremum before it. The inputs are the values and their indices."""
+
+    extremum: Instruction
+
+
 class Term(NamedTuple):
     """Plus or minus the product of `values`, then multiplied or divided by each statistic in `scales`."""
 

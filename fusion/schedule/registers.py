@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from fusion.hlo import dtypes, reducers
 from fusion.hlo.ir import Instruction, past_views
 from fusion.region.axes import ROW
-from fusion.schedule.loops import LoopPlan
+from fusion.schedule.loops import LoopPlan, is_load
 from fusion.schedule.reductions import CentredSquares, LinearSum, OnlineSum, Reduction
 from fusion.schedule.tiling import Tile
 from fusion.target.devices import MAX_REGISTERS_PER_THREAD, REGISTERS_PER_PROGRAM, Device, architecture
@@ -44,7 +44,7 @@ class Pressure:
             born |= dict.fromkeys(fresh, index)
             for value in (*sweep.inputs, *(read for user in fresh for read in plan.dependencies(user))):
                 last_read[past_views(value)] = index
-        operands = [value for value in born if value.opcode == "parameter" and plan.has_columns(value)]
+        operands = [value for value in born if is_load(value) and plan.has_columns(value)]
         # A program that sums over rows takes several tiles of them, and keeps what they share.
         kept = [value for value in operands if plan.column_sums and ROW not in plan.spans[value]]
         peak = 0.0
@@ -60,7 +60,7 @@ class Pressure:
     def _streamed(self) -> float:
         peak = 0.0
         for sweep in self._plan.sweeps:
-            loads = [value for value in self._plan.needed_for(sweep.inputs) if value.opcode == "parameter"]
+            loads = [value for value in self._plan.needed_for(sweep.inputs) if is_load(value)]
             accumulators = sum(_accumulators(each) * _width(each.instruction) for each in sweep.reductions)
             working = max(map(_width, sweep.inputs), default=1) * (1 + len(sweep.column_sums + sweep.segment_sums))
             peak = max(peak, self._words(loads) + accumulators / self._vector + working)

@@ -145,7 +145,7 @@ class _Chooser:
         """Of each row, by a later sweep."""
         plan, region = self._online_plan, self._region
         reads = [value for sweep in plan.sweeps for value in plan.needed_for(sweep.inputs)]
-        full = (value for value in region.body.parameters if self._space.is_full(region.map_of(value)))
+        full = (value for value in region.body.parameters if self._space.is_full(region.apparent_map(value)))
         return sum(value.shape.bytes for value in full if reads.count(value) > 1) // self._space.rows
 
     def _threads(self, tile: Tile) -> int:
@@ -175,8 +175,8 @@ class _Chooser:
         """How many adjacent columns Triton gives a thread: those of the widest load or store that is aligned."""
         region, widths = self._region, [1]
         for value in (*region.body.parameters, *region.body.results):
-            for digit in storage_digits(value.shape, region.map_of(value))[-1:]:
-                if digit.axis == COLUMN and digit.stride == 1 and self._space.is_full(region.map_of(value)):
+            for digit in storage_digits(value.shape, region.apparent_map(value))[-1:]:
+                if digit.axis == COLUMN and digit.stride == 1 and self._space.is_full(region.apparent_map(value)):
                     widths.append(min(digit.size & -digit.size, _VECTOR_BITS // dtypes.bits(value.shape.dtype)))
         return max(widths)
 
@@ -201,10 +201,10 @@ class _Chooser:
         """Rows that a tile needs for each access to cover `size` adjacent bytes, where rows are adjacent."""
         region, rows = self._region, 1
         for value in (*region.body.parameters, *region.body.results):
-            if not self._space.is_full(region.map_of(value)):
+            if not self._space.is_full(region.apparent_map(value)):
                 continue
             run = dtypes.bits(value.shape.dtype) // 8
-            for digit in reversed(storage_digits(value.shape, region.map_of(value))):
+            for digit in reversed(storage_digits(value.shape, region.apparent_map(value))):
                 if digit.axis == COLUMN and digit.size < self._space.columns:
                     run *= digit.size
                     continue

@@ -1,6 +1,6 @@
 """A region's schedule: all that lowering needs to know."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from fusion.hlo import reducers
@@ -123,6 +123,8 @@ def choose_schedule(region: Region, device: Device, kind: Kind | None = None) ->
     loops = LoopPlan(region, device, online=True)
     table = convolution_tiling if region.windowed else attention_tiling if region.contractions else row_tiling
     tiling = table(loops, device, kind)
+    if any(value.shape.size >= 2**31 - 2**16 for value in region.body.parameters):  # also one that is only sliced
+        tiling = replace(tiling, wide_offsets=True)
     if tiling.kind is Kind.RESIDENT:
         loops = LoopPlan(region, device, online=False)
     return Schedule(region, device, tiling, loops)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from fusion.hlo import dtypes, literals, opcodes, reducers
+from fusion.hlo.indexing import move_objection
 from fusion.hlo.ir import Instruction
 from fusion.hlo.shape import Shape
 from fusion.target import table
@@ -135,6 +136,7 @@ def _one_type(instruction: Instruction, *values: Instruction) -> str:
 
 _MIXING_TYPES = ("parameter", "tuple", "get-tuple-element", "is-finite")
 _FORM_CHECKS: dict[str, Callable[[Instruction], str]] = {
+    **dict.fromkeys(opcodes.MOVES, move_objection),
     "bitcast": _bitcast_objection,
     "bitcast-convert": _bitcast_convert_objection,
     "compare": _compare_objection,

@@ -22,6 +22,7 @@ def _rows(*rows: tuple[str, frozenset[str]]) -> dict[str, frozenset[str]]:
 SUPPORTED_TYPES = _rows(
     ("parameter constant tuple get-tuple-element", STORABLE),
     ("bitcast broadcast copy reshape transpose select convert", STORABLE),
+    (" ".join(sorted(opcodes.MOVES)), STORABLE),
     ("bitcast-convert", STORABLE - PRED),
     ("iota", _NUMBERS),
     ("add multiply maximum minimum compare clamp", _NUMBERS | PRED),
@@ -68,7 +69,7 @@ REFUSED_OPCODES = {
     opcode: reason
     for names, reason in (
         ("complex real imag fft", "Triton has no complex numbers"),
-        (" ".join(opcodes.INDEXING), "it moves elements to other positions, which a row kernel does not"),
+        ("dynamic-update-slice", "XLA updates its operand in place, where a kernel would copy it"),
         ("shuffle dynamic-reshape", "it moves elements to other positions, which a row kernel does not"),
         ("scatter select-and-scatter", "it writes to positions that depend on the data"),
         ("ragged-dot scaled-dot", "these matrix products are left to XLA's libraries"),

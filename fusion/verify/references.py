@@ -41,9 +41,10 @@ def in_float64(body: Computation) -> Computation:
         copy, dtype = instruction.rewired(new), instruction.shape.dtype
         copy.attributes = _without_algorithm(copy)
         wide = "f64" if dtype in dtypes.FLOATS else dtype
-        if copy.opcode == "bitcast-convert":
-            copy.operands = (builder.convert(copy.operands[0], instruction.operands[0].shape.dtype),)
-        elif copy.opcode not in ("parameter", "constant"):
+        if copy.opcode == "bitcast-convert" or (copy.opcode == "reduce" and len(copy.operands) > 2):
+            written = zip(copy.operands, instruction.operands, strict=True)
+            copy.operands = tuple(builder.convert(operand, original.shape.dtype) for operand, original in written)
+        elif copy.opcode not in ("parameter", "constant", "get-tuple-element"):
             copy.shape = copy.shape.with_dtype(wide)
         if combiner := copy.opcode == "reduce" and reducers.combiner(copy):
             copy.called = {"to_apply": (reducers.make_reducer(combiner, wide),)}

@@ -13,6 +13,7 @@ from fusion.schedule.contractions import RowDigits
 from fusion.schedule.orientation import oriented
 from fusion.schedule.schedule import Schedule
 from fusion.schedule.tiling import ceil_div
+from fusion.verify.shrink_moves import with_shorter_moved_rows
 
 _MOST_POSITIONS = 640  # queries, and keys: several tiles of each
 _LONGEST_SIDE = {1: 150, 2: 13, 3: 6}  # of an image, by its rank
@@ -31,6 +32,7 @@ def affordable(region: Region, schedule: Schedule, most_elements: int) -> Region
     if region.contractions:
         return _with_shorter_axes(region, schedule.loops.rows) if rows * columns > most_elements else region
     most_rows = min(most_elements // columns, _MOST_TILES * tile_rows)
+    region = with_shorter_moved_rows(region) if rows > most_rows else region
     return _with_fewer_rows(region, max(most_rows, _LEAST_PROGRAMS * tile_rows * schedule.tiling.row_steps))
 
 

@@ -40,12 +40,20 @@ def test_the_loss_and_its_gradient_are_one_kernel(spelling, kind):
         np.testing.assert_allclose(got, want, rtol=1e-5, atol=1e-6)
 
 
+def test_labels_may_be_an_iota():
+    def diagonal(logits):
+        return jax.nn.log_softmax(logits)[jnp.arange(ROWS), jnp.arange(ROWS)]
+
+    run = run_fused(lowered(diagonal, LOGITS), [LOGITS])
+    assert "gather" in {instruction.opcode for instruction in run.plan.fusions[0].match.covered}
+    np.testing.assert_allclose(run.results[0], diagonal(LOGITS), rtol=1e-5)
+
+
 @pytest.mark.parametrize(
     "pick",
     [
         lambda z, labels: z[jnp.arange(ROWS)[::-1], labels],
         lambda z, labels: z[labels % ROWS, labels],
-        lambda z, labels: z[jnp.arange(ROWS), jnp.arange(ROWS)],
         lambda z, labels: z[0, labels],
     ],
 )

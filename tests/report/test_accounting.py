@@ -102,8 +102,8 @@ PROGRAMS = {
     "segment softmax": (segment_softmax, [("segmented", [0])] * 2),
     "segment product": (lambda x, ids: jax.ops.segment_prod(x, ids, 3), [("no-diamond", [0])]),
     "overwrite": (lambda x, ids: x.at[ids].set(x), []),
-    "argmax beside a softmax": (lambda x, ids: (jax.nn.softmax(x), x.argmax(1)), [("no-diamond", [1])]),
-    "argmin that comes back": (lambda x, ids: x * x.argmin(0, keepdims=True), [("unsupported-reducer", [0])]),
+    "argmax across a softmax": (lambda x, ids: (jax.nn.softmax(x), x.argmax(0)), [("no-diamond", [0])]),
+    "argmin that comes back": (lambda x, ids: x * x.argmin(0, keepdims=True), []),
     "cumsum": (lambda x, ids: x / x.cumsum(1), [("cumulative", [1])]),
     "cummax": (lambda x, ids: lax.cummax(x, 0, reverse=True), [("no-diamond", [0])]),
     "local response": (

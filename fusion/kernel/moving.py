@@ -1,0 +1,77 @@
+"""Computing an instruction that moves elements: its operands are computed at the moved indices."""
+
+import math
+from typing import TYPE_CHECKING
+
+from fusion.hlo import dtypes
+from fusion.hlo.indexing import FILLS_WITH_NAN, Move, Start, index_dimensions, moves_of, slice_bounds, stays
+from fusion.hlo.ir import Instruction
+from fusion.kernel.expressions import INDEX, TRUE, Expression, apply, constant, convert, lifted, select
+
+if TYPE_CHECKING:
+    from fusion.kernel.frame import Frame
+
+Indices = dict[str, tuple[Expression, Expression]]  # by private axis: the index, and the lanes that may be read
+
+
+def moved(frame: "Frame", value: Instruction) -> Expression:
+    """A concatenation selects among its operands. A pad selects between its operand and its value."""
+    result = frame.compute(value.operands[1]) if value.opcode == "pad" else None
+    if FILLS_WITH_NAN in value.attributes:
+        result = constant(math.nan, value.shape.dtype)
+    for number, moves in moves_of(value).items():
+        operand, indices, is_inside = value.operands[number], Indices(), lifted(TRUE)
+        for move, size, digits in zip(moves, operand.shape.dims, frame.region.map_of(operand), strict=True):
+            if not stays(move, size, value):
+                outer = () if move.along is None else frame.region.map_of(value)[move.along]
+                index, is_in_range = _index(frame, value, move, size, frame.linear_index(outer))
+                indices |= {digit.axis: (index, frame.loadable(outer) & is_in_range) for digit in digits}
+                is_inside &= is_in_range
+        piece = frame.at(indices).compute(operand)
+        result = piece if result is None else select(is_inside, piece, result)
+    assert result is not None
+    return result
+
+
+def cropped(frame: "Frame", crop: Instruction) -> tuple["Frame", Expression]:
+    """The frame in which a crop's own map gives its addresses, and the lanes that it keeps."""
+    indices, is_kept = Indices(), lifted(TRUE)
+    maps = frame.region.map_of(crop.operands[0]), frame.region.map_of(crop), crop.operands[0].shape.dims
+    for (start, limit, stride), outer, own, size in zip(slice_bounds(crop), *maps, strict=True):
+        if own != outer:
+            position = frame.linear_index(outer)
+            is_kept &= (position >= start if start else TRUE) & (position < limit if limit < size else TRUE)
+            is_kept &= apply("EQ", (position - start) % stride, 0) if stride > 1 else TRUE
+            indices |= {digit.axis: ((position - start) // stride, TRUE) for digit in own}
+    return frame.at(indices), frame.writer.define("is_kept", is_kept)
+
+
+def _index(
+    frame: "Frame", value: Instruction, move: Move, size: int, outer: Expression
+) -> tuple[Expression, Expression]:
+    """The index into one dimension of an operand, and whether it is in range."""
+    writer, length = frame.writer, 1 if move.along is None else value.shape.dims[move.along]
+    spread = writer.define("index", outer * move.stride + move.offset)
+    ends = (move.offset, move.offset + (length - 1) * move.stride)
+    is_inside = (spread >= 0 if min(ends) < 0 else TRUE) & (
+        spread <= (size - 1) * move.spacing if max(ends) > (size - 1) * move.spacing else TRUE
+    )
+    is_inside &= apply("EQ", spread % move.spacing, 0) if move.spacing > 1 else TRUE
+    index = spread // move.spacing
+    if move.start:
+        start = _start(frame, value, move.start)
+        clamped = writer.define("start", apply("clamp", 0, start, move.start.last))
+        is_inside &= apply("EQ", clamped, start) if FILLS_WITH_NAN in value.attributes else TRUE
+        index += convert(clamped, INDEX)
+    return writer.define("index", index), writer.define("is_inside", is_inside)
+
+
+def _start(frame: "Frame", value: Instruction, start: Start) -> Expression:
+    operand = value.operands[start.operand]
+    if value.opcode == "gather":
+        places = zip(index_dimensions(value), frame.region.map_of(operand), strict=True)
+        frame = frame.at(
+            {d.axis: (lifted(start.component), TRUE) for axis, digits in places if axis is None for d in digits}
+        )
+    index = frame.compute(operand)
+    return index if dtypes.bits(index.dtype) >= 32 else convert(index, "s32")
