@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from fusion.compat import jax_internals
 from fusion.compat.arrays import numpy_dtype
 from fusion.hlo.ir import Instruction
-from fusion.jax_api.shard import RunKernel, Shard, precedence
+from fusion.jax_api.shard import Launcher, Shard, precedence
 from fusion.region.axes import Digit, Digits
 from fusion.region.factors import Factors
 from fusion.region.region import Region
@@ -51,7 +51,7 @@ class _Tiling:
         return np.lexsort([np.arange(self.devices), *reversed(keys)])
 
 
-def run_on_automatic_mesh(region: Region, operands: Sequence[jax.Array], run_kernel: RunKernel) -> list[jax.Array]:
+def run_on_automatic_mesh(region: Region, operands: Sequence[jax.Array], launcher: Launcher) -> list[jax.Array]:
     factors, parameters, results = Factors(region), region.body.parameters, region.body.results
 
     def result_types(*_: jax.Array) -> list[jax.Array]:
@@ -68,7 +68,7 @@ def run_on_automatic_mesh(region: Region, operands: Sequence[jax.Array], run_ker
         shardings = [tiling.sharding(factors.of_value(v), like) for v, like in zip(values, proposed, strict=True)]
         return (
             jax.sharding.AbstractMesh((tiling.devices,), (_DEVICES,)),
-            lambda *arrays: Shard(region, factors, tiling).run(arrays, run_kernel),
+            lambda *arrays: Shard(region, factors, tiling, launcher).run(arrays),
             shardings[len(parameters) :],
             tuple(shardings[: len(parameters)]),
         )

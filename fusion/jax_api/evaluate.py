@@ -1,4 +1,4 @@
-"""A region as XLA operations: for a kernel that does not compile, and for rows that span devices."""
+"""A region as XLA operations: for a kernel that does not compile, and for what lies between a shard's kernels."""
 
 from collections.abc import Callable, Sequence
 

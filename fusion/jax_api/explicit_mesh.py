@@ -8,7 +8,7 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from fusion.hlo.ir import Instruction
-from fusion.jax_api.shard import RunKernel, Shard, precedence
+from fusion.jax_api.shard import Launcher, Shard, precedence
 from fusion.region.axes import Digit
 from fusion.region.factors import Factors
 from fusion.region.region import Region
@@ -44,14 +44,14 @@ class _MeshAxes:
 
 
 def run_on_explicit_mesh(
-    region: Region, operands: Sequence[jax.Array], run_kernel: RunKernel, mesh: Any, result_types: Sequence[Any]
+    region: Region, operands: Sequence[jax.Array], launcher: Launcher, mesh: Any, result_types: Sequence[Any]
 ) -> list[jax.Array]:
     """The results have the shardings that the division gives them; the caller moves them if it wants others."""
     factors, parameters, results = Factors(region), region.body.parameters, region.body.results
     division = _division(region, factors, [*map(jax.typeof, operands), *result_types])
     operand_specs = tuple(division.spec(factors.of_value(value)) for value in parameters)
     per_shard: Any = jax.shard_map(
-        lambda *arrays: Shard(region, factors, division).run(arrays, run_kernel),
+        lambda *arrays: Shard(region, factors, division, launcher).run(arrays),
         mesh=mesh,
         axis_names=set(mesh.explicit_axes),
         in_specs=operand_specs,
@@ -63,10 +63,10 @@ def run_on_explicit_mesh(
     return outputs
 
 
-def shard_of(region: Region, types: Sequence[Any]) -> Shard:
+def shard_of(region: Region, types: Sequence[Any], launcher: Launcher) -> Shard:
     """`types` are those of the operands and then of the results."""
     factors = Factors(region)
-    return Shard(region, factors, _division(region, factors, types))
+    return Shard(region, factors, _division(region, factors, types), launcher)
 
 
 def _division(region: Region, factors: Factors, types: Sequence[Any]) -> _MeshAxes:

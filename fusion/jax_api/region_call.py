@@ -1,10 +1,11 @@
 """The primitive that stands for one fusion in a jaxpr, and its route onto the devices."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import partial
+from itertools import product
 from typing import Any
 
 import jax
@@ -16,16 +17,20 @@ from fusion.jax_api.automatic_mesh import run_on_automatic_mesh
 from fusion.jax_api.explicit_mesh import reshaped, run_on_explicit_mesh, shard_of
 from fusion.jax_api.kernel_call import Reusable, kernel_of, run_region
 from fusion.jax_api.options import Backend
+from fusion.plan.cost import fused_bytes
 from fusion.plan.plan import Fusion
 from fusion.region.canonical import canonical
 from fusion.region.region import Region
+from fusion.target.devices import Device
 
 _FOR_THE_WHOLE_ARRAY = (
     "This schedule is for the whole array. On an automatic mesh only XLA's compile knows the shards, "
-    "and each gets the schedule that suits it."
+    "and each gets the schedule that suits it. A row that is divided among devices takes several kernels."
 )
-_SPANS_DEVICES = (
-    "A reduction spans devices on this mesh, so XLA's operations and collectives run in the kernel's place."
+_NO_KERNEL = "No kernel suits a shard of this mesh, so XLA's operations and collectives run in the kernel's place."
+_IN_STAGES = (
+    "Each row is divided among devices, so each device runs {count} kernels ({kinds}), and only row statistics are "
+    "combined between them. The schedule and the source are those of the first."
 )
 
 
@@ -69,18 +74,18 @@ class RegionCall:
         region = self.fusion.region
         if self.route is Route.EXPLICIT:
             with jax.sharding.use_abstract_mesh(self.mesh):
-                results = run_on_explicit_mesh(region, operands, self._run_kernel, self.mesh, self._result_types)
+                results = run_on_explicit_mesh(region, operands, self, self.mesh, self._result_types)
                 outputs = zip(self.result_indices, self.output_avals, strict=True)
                 return [reshaped(results[i], aval.shape, self.mesh, aval.sharding.spec) for i, aval in outputs]
         if self.route is Route.AUTOMATIC:
-            results = run_on_automatic_mesh(region, operands, self._run_kernel)
+            results = run_on_automatic_mesh(region, operands, self)
         elif self.route is Route.REPLICATED:
-            run, everywhere = partial(self._run_kernel, region), jax.sharding.PartitionSpec()
+            run, everywhere = partial(self.run_kernel, region), jax.sharding.PartitionSpec()
             results = jax.shard_map(run, mesh=self.mesh, in_specs=everywhere, out_specs=everywhere, check_vma=False)(
                 operands
             )
         else:
-            results = self._run_kernel(region, operands)
+            results = self.run_kernel(region, operands)
         return [results[index] for index in self.result_indices]
 
     def as_compiled(self, operand_types: Sequence[Any]) -> Fusion:
@@ -90,9 +95,19 @@ class RegionCall:
             return replace(fusion, notes=(*fusion.notes, _FOR_THE_WHOLE_ARRAY))
         if self.route is not Route.EXPLICIT:
             return fusion
-        if (region := shard_of(fusion.region, [*operand_types, *self._result_types]).kernel_region) is None:
-            return replace(fusion, notes=(*fusion.notes, _SPANS_DEVICES))
-        return replace(fusion, schedule=self.backend.settings.schedule(region))
+        shard = shard_of(fusion.region, [*operand_types, *self._result_types], self)
+        schedules = [self.backend.settings.schedule(stage.region) for stage in shard.stages]
+        if not schedules:
+            return replace(fusion, notes=(*fusion.notes, _NO_KERNEL))
+        if len(schedules) == 1:
+            return replace(fusion, schedule=schedules[0])
+        note = _IN_STAGES.format(count=len(schedules), kinds=", ".join(each.kind.value for each in schedules))
+        traffic = shard.count * sum(map(fused_bytes, schedules))
+        return replace(fusion, schedule=schedules[0], traffic=traffic, notes=(*fusion.notes, note))
+
+    @property
+    def device(self) -> Device:
+        return self.backend.device
 
     @property
     def _result_types(self) -> list[Any]:
@@ -105,10 +120,13 @@ class RegionCall:
     def __repr__(self) -> str:
         return self.fusion.name
 
-    def _run_kernel(self, region: Region, operands: Sequence[jax.Array]) -> list[jax.Array]:
+    def run_kernel(self, region: Region, operands: Sequence[jax.Array], kept: Collection[str] = ()) -> list[jax.Array]:
+        """`region` is the fusion's own or a stage of a shard's, whose values have the same names."""
         source = next((i.source for i in self.fusion.match.reductions or self.fusion.match.covered if i.source), None)
-        keeps_results = len(region.body.results) == len(self.fusion.region.body.results)
-        reusable = self.reusable if keeps_results else ()
+        parameters, results = self.fusion.region.body.parameters, self.fusion.region.body.results
+        allowed = {(parameters[operand].name, results[result].name) for operand, result in self.reusable}
+        pairs = product(enumerate(region.body.parameters), enumerate(region.body.results))
+        reusable = tuple((i, j) for (i, x), (j, y) in pairs if (x.name, y.name) in allowed and x.name not in kept)
         schedule = self.fusion.schedule if region is self.fusion.region else self.backend.settings.schedule(region)
         return run_region(self.fusion.pattern, schedule, operands, reusable, self.backend, source)
 

@@ -205,6 +205,8 @@ class Translation:
         name, params = equation.primitive.name, equation.params
         if name in _RESHAPES and (name != "reshape" or params["dimensions"] is None):
             return add("reshape", *operands)
+        if name == "reshard" and _moves_nothing(equation):
+            return add("reshape", *operands)
         if name == "broadcast_in_dim":
             return add("broadcast", *operands, dimensions=integer_list(params["broadcast_dimensions"]))
         if name == "transpose":
@@ -257,6 +259,12 @@ def shape_of(aval: Any) -> Shape:
     is_array = type(aval).__name__ == "ShapedArray" and all(isinstance(size, int) for size in aval.shape)
     dtype = _HLO_TYPES.get(aval.dtype.name) if is_array and jax_internals.is_plain_array(aval) else None
     return Shape(dtype, tuple(aval.shape)) if dtype else Shape("opaque")
+
+
+def _moves_nothing(reshard: jex.JaxprEqn) -> bool:
+    """Whether each device keeps a part of what it has, as when JAX gives a mask the sharding of what it masks."""
+    avals: list[Any] = [reshard.invars[0].aval, reshard.outvars[0].aval]
+    return all(old in (None, new) for old, new in zip(*(aval.sharding.spec for aval in avals), strict=False))
 
 
 def _scatter_attributes(params: dict[str, Any], indices: Shape) -> dict[str, str] | None:

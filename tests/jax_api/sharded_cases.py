@@ -20,8 +20,9 @@ class Case(NamedTuple):
     function: Callable
     arguments: tuple
     specs: tuple
-    kernel_rows: int | None  # on each device; None if the rows span devices, so that XLA runs the region
+    kernel_rows: int | None  # on each device; None if XLA runs the region
     collectives: frozenset = frozenset()
+    stages: int = 1
 
     def placed(self, mesh):
         return [jax.device_put(x, NamedSharding(mesh, s)) for x, s in zip(self.arguments, self.specs, strict=True)]
@@ -84,20 +85,20 @@ CASES = {
     "a gradient for each sample": Case(
         modulation_gradient, (normal(2, 8, 32, seed=1), CUBE, G[:2]), (P("a", "b"), P("a", "b"), P("a")), 4, SUMS
     ),
-    "reduced axis": Case(causal_softmax, (normal(32, 32),), (P(None, ("b", "a")),), None, SUMS),
-    "both axes": Case(rms_norm_backward, (G, X, SCALE), (P("a", "b"), P("a", "b"), P("b")), None, SUMS),
+    "reduced axis": Case(causal_softmax, (normal(32, 32),), (P(None, ("b", "a")),), 32, SUMS, 2),
+    "both axes": Case(rms_norm_backward, (G, X, SCALE), (P("a", "b"), P("a", "b"), P("b")), 4, SUMS, 2),
     "attention, batch and heads": Case(attention, (Q, K, V), (P("a", None, "b"),) * 3, 16),
     "attention, heads that share keys": Case(attention, (Q, K, V), (P("a", None, None, "b"), P("a"), P("a")), 16),
     "attention, queries": Case(attention, (Q, K, V), (P(None, BOTH), P(), P()), 16),
     "convolution, images": Case(grouped_layer, (normal(8, 6, 6, 8), FILTERS), (P(BOTH), P()), 72),
-    "vocabulary": Case(jax.value_and_grad(one_hot_cross_entropy), (X, LABELS), (P("a", "b"), P("a")), None, SUMS),
+    "vocabulary": Case(jax.value_and_grad(one_hot_cross_entropy), (X, LABELS), (P("a", "b"), P("a")), 4, SUMS, 2),
 }
 AUTOMATIC_CASES = CASES | {
     "attention, a cache of keys": Case(attention, (Q, CACHE, CACHE), (P(), P(None, BOTH), P(None, BOTH)), None, SUMS),
     "convolution, weight gradient": Case(weight_gradient, (IMAGES, IMAGES[::-1]), (P(BOTH), P(BOTH)), None, SUMS),
     "labels": Case(jax.value_and_grad(cross_entropy), (X, LABELS), (P(BOTH), P(BOTH)), 2, SUMS),
     "labels in a sharded vocabulary": Case(
-        jax.value_and_grad(cross_entropy), (X, LABELS), (P(None, BOTH), P()), None, SUMS
+        jax.value_and_grad(cross_entropy), (X, LABELS), (P(None, BOTH), P()), 8, SUMS, 2
     ),
     "a mesh axis across two factors": Case(
         lambda x: causal_softmax(x.reshape(2, 4, 32)).reshape(8, 32), (X,), (P(BOTH),), 2

@@ -58,7 +58,7 @@ def test_explicit_mesh(name, devices, launches):
     assert_same(got, want)
     for result, expected in zip(jax.tree.leaves(got), jax.tree.leaves(types), strict=True):
         assert jax.typeof(result).sharding.spec == expected.sharding.spec
-    assert len(launches) == (4 if case.kernel_rows else 0)
+    assert len(launches) == (4 * case.stages if case.kernel_rows else 0)
 
 
 @pytest.mark.parametrize("name", AUTOMATIC_CASES)
@@ -68,7 +68,7 @@ def test_automatic_mesh(name, devices, gpu_route):
     compiled = interpreted(case.function, convolutions=True).lower(*arguments).compile()
     assert_same(compiled(*arguments), on_one_device(case))
     assert collectives(compiled) == case.collectives
-    assert gpu_route == ([case.kernel_rows] if case.kernel_rows else [])
+    assert (gpu_route[:1], len(gpu_route)) == (([case.kernel_rows], case.stages) if case.kernel_rows else ([], 0))
 
 
 @pytest.mark.parametrize("name", ["weight gradient", "labels in a sharded vocabulary"])
