@@ -104,6 +104,11 @@ PROGRAMS = {
     "argmax": (lambda x: (logsumexp(x, -1), jnp.round(x).argmax(-1), x.argmin(-1)), ROWS),
     "one-hot of an argmax": (lambda x: x * (jnp.arange(70) == x.argmax(-1, keepdims=True)), ROWS),
     "rope": (lambda x, angles: rope(rms_norm(x), angles), ROWS, (3, 1, 35)),
+    "rope, in two types": (
+        lambda x, a: rope((rms_norm(x.astype("f4")) * 2).astype(x.dtype).astype("f4"), a).astype(x.dtype),
+        ROWS,
+        (3, 1, 35),
+    ),
     "rope, backward": (pulled_back(lambda x, angles: rope(rms_norm(x), angles)), ROWS, (3, 1, 35), ROWS),
     "crop": (lambda x: jnp.split(softmax(x), [9, 50], -1)[::2], ROWS),
     "slice of columns, backward": (pulled_back(lambda x: log_softmax(x[..., 3:60])), ROWS, (3, 5, 57)),

@@ -64,3 +64,11 @@ def test_links_lead_to_files(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
     targets = re.findall(r"\]\((?!\w+:|#)([^)#\s]+)", prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_excerpts_of_each_stage_are_what_emit_prints(capsys, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    page = ROOT / "docs" / "architecture.md"
+    for command, excerpt in zip(commands(page), blocks(page, "text")[1:], strict=True):
+        assert status_of(command) == 0
+        assert set(excerpt.splitlines()) <= set(capsys.readouterr().out.splitlines())

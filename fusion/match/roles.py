@@ -1,6 +1,7 @@
 """How an instruction can take part in a region: computed once, recomputed wherever needed, or loaded."""
 
 from collections.abc import Collection
+from functools import cache
 from itertools import islice
 
 from fusion.hlo import dtypes, opcodes, reducers
@@ -37,7 +38,7 @@ _READ_BY_LOOPS = opcodes.ELEMENTWISE | opcodes.MOVES | {"reduce"}
 _LONGEST_RECOMPUTED = 100  # instructions behind a move
 _DEEPEST_MOVES, _MOST_PIECES = 4, 8
 _MOST_RECOMPUTED_PER_ROW = 8
-_LOOKAHEAD = 5
+_LOOKAHEAD, _LOOKAHEAD_BEHIND_MOVES = 5, 16  # steps
 
 
 class Roles:
@@ -122,7 +123,7 @@ class Roles:
             self._recomputable[value]
             and value not in self.graph.claimed
             and not is_stored
-            and self.pays_to_absorb(value)
+            and self.pays_to_absorb(value, _LOOKAHEAD_BEHIND_MOVES)
         )
 
     def _read_in_place(self, instruction: Instruction, axis_map: AxisMap, rows: int) -> list[Use] | None:
@@ -175,19 +176,20 @@ class Roles:
         is_fusible = value.opcode in _XLA_LOOP_FUSES and value.opcode != "dynamic-update-slice"
         return not is_fusible or value in self.graph.claimed or self.must_be_stored(value)
 
-    def pays_to_absorb(self, producer: Instruction) -> bool:
+    def pays_to_absorb(self, producer: Instruction, lookahead: int = _LOOKAHEAD) -> bool:
         """False where XLA would have to store something wider for us than the producer's own result."""
-        stored_instead = sum(self._extra_traffic(operand, _LOOKAHEAD) for operand in set(producer.operands))
-        return stored_instead <= 2 * producer.shape.bytes
 
-    def _extra_traffic(self, value: Instruction, lookahead: int) -> int:
-        """Bytes that cross memory only because a region, not XLA's own loop, consumes `value`."""
-        if self.expands(value) or self.is_in_memory(value):
-            return 0
-        written_and_read = 2 * value.shape.bytes
-        if not lookahead or self.obstacle(value):
-            return written_and_read
-        return min(written_and_read, sum(self._extra_traffic(o, lookahead - 1) for o in set(value.operands)))
+        @cache
+        def extra_traffic(value: Instruction, lookahead: int) -> int:
+            """Bytes that cross memory only because a region, not XLA's own loop, consumes `value`."""
+            if self.expands(value) or self.is_in_memory(value):
+                return 0
+            written_and_read = 2 * value.shape.bytes
+            if not lookahead or self.obstacle(value):
+                return written_and_read
+            return min(written_and_read, sum(extra_traffic(each, lookahead - 1) for each in set(value.operands)))
+
+        return sum(extra_traffic(operand, lookahead) for operand in set(producer.operands)) <= 2 * producer.shape.bytes
 
     def _measure(self, instruction: Instruction) -> None:
         opcode, operands = instruction.opcode, instruction.operands
