@@ -16,8 +16,11 @@ from fusion.schedule.product_tiles import (
     stages_for,
 )
 from fusion.schedule.tiling import Kind, Tile, Tiling, ceil_div, power_of_two_below
-from fusion.target.devices import Device, architecture
+from fusion.target.devices import Device, architecture, is_nvidia
 from fusion.target.products import compute_type, uses_matrix_units
+
+# With fewer, AMD's compiler spills in the rare loop over a bundle's groups.
+_LEAST_SUMS_A_THREAD = 16
 
 
 def convolution_tiling(plan: LoopPlan, device: Device, kind: Kind | None) -> Tiling:
@@ -41,6 +44,8 @@ def convolution_tiling(plan: LoopPlan, device: Device, kind: Kind | None) -> Til
 
     def fitted(rows: int, width: int, warps: int, stages: int, depth: int) -> Tile:
         rows, width = min(rows, max(padded(gemm.rows), min(rows, WGMMA_ROWS))), min(width, padded(gemm.columns))
+        if bundle > 2 and not has_units and not is_nvidia(device):
+            warps = min(warps, power_of_two_below(rows * width / _LEAST_SUMS_A_THREAD / architecture(device).warp_size))
         return Tile(rows, padded(min(depth, gemm.depth)), warps, stages_for(stages, device), width)
 
     def footprint(tile: Tile) -> tuple[int, float]:

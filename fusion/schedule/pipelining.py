@@ -10,6 +10,7 @@ from fusion.schedule.loops import LoopPlan
 from fusion.schedule.tiling import Tile, ceil_div
 from fusion.target.devices import Device, architecture, compute_capability
 
+VECTOR_BITS = 128  # the most that a thread loads at once
 _LEAST_STAGES = 3  # with two, Triton starts a block's loads only once it has used the block before
 _MOST_STAGES = 5  # each holds its indices in registers
 _RESERVED_BYTES = 4096  # for reductions across warps, and for operands with one element a row
@@ -43,13 +44,24 @@ def pipelined(plan: LoopPlan, tile: Tile, step_bytes: int, steps: int, in_flight
 
     Of `stages - 1` buffers, one is being used. Without `cp.async`, which sm_80 brought, the tile stays as it is.
     """
-    if compute_capability(device) < 80 or steps < 2 or not step_bytes:
+    if compute_capability(device) < 80 or steps < 2 or not step_bytes or not _loads_whole_vectors(plan):
         return tile
     # To change a value's layout between threads, Triton may pass the whole tile through shared memory too.
     widest = max(dtypes.bits(value.shape.dtype) for value in plan.spans if plan.has_columns(value)) // 8
     free = architecture(device).shared_kib * 1024 - _RESERVED_BYTES - tile.rows * tile.columns * widest
     stages = min(2 + ceil_div(in_flight, step_bytes), 1 + free // step_bytes, 1 + steps, _MOST_STAGES)
     return tile._replace(stages=stages) if stages >= _LEAST_STAGES else tile
+
+
+def _loads_whole_vectors(plan: LoopPlan) -> bool:
+    """A copy of less needs an address for every few elements, and those spill. One of under 4 bytes does not exist."""
+    region = plan.region
+    full = (value for value in region.body.parameters if region.space.is_full(region.apparent_map(value)))
+    return all(
+        digit.size * dtypes.bits(value.shape.dtype) % VECTOR_BITS == 0
+        for value in full
+        for digit in storage_digits(value.shape, region.apparent_map(value))[-1:]
+    )
 
 
 def _bytes(plan: LoopPlan, tile: Tile, loads: Iterable[Instruction]) -> int:

@@ -55,7 +55,7 @@ class Pressure:
             waiting = [value for value in operands if born[value] > index and ROW in plan.spans[value]]
             packed = sum(dtypes.bits(value.shape.dtype) / 32 for value in waiting)
             peak = max(peak, packed + max(leaving, arriving + self._words(loads)))
-        return peak + sum(map(_width, plan.column_sums + kept))
+        return peak + sum(map(_width, plan.column_sums)) + self._words(kept)
 
     def _streamed(self) -> float:
         peak = 0.0
@@ -68,7 +68,7 @@ class Pressure:
 
     def _words(self, values: Iterable[Instruction]) -> float:
         spans = self._plan.spans
-        # What all rows share comes from the cache, so the compiler can load it late.
+        # What all rows share comes from the cache, so the compiler can mostly load it late.
         return sum(_width(v) * (1 if ROW in spans[v] else 0.5) for v in values if self._plan.has_columns(v))
 
 

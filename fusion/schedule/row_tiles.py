@@ -6,13 +6,12 @@ from dataclasses import replace
 from fusion.hlo import dtypes
 from fusion.region.axes import COLUMN, ROW, storage_digits
 from fusion.schedule.loops import LoopPlan
-from fusion.schedule.pipelining import pipelined, row_step_bytes, streamed_step_bytes
+from fusion.schedule.pipelining import VECTOR_BITS, pipelined, row_step_bytes, streamed_step_bytes
 from fusion.schedule.registers import Pressure
 from fusion.schedule.tiling import MOST_TILES, Kind, Tile, Tiling, ceil_div, power_of_two_above, power_of_two_below
 from fusion.target.devices import MAX_THREADS_PER_PROGRAM, REGISTERS_PER_PROGRAM, Device, architecture
 
 _SECTOR_BYTES, _LINE_BYTES = 32, 128
-_VECTOR_BITS = 128
 _WORTH_TUNING = 2**20  # elements; below it, a launch takes longer than any tile saves
 _BUSY_ENOUGH = 0.9  # programs per processor, from which a row is not split
 _ROWS_PER_PARTIAL = 64  # keeps the partial column sums near 3% of the traffic
@@ -177,7 +176,7 @@ class _Chooser:
         for value in (*region.body.parameters, *region.body.results):
             for digit in storage_digits(value.shape, region.apparent_map(value))[-1:]:
                 if digit.axis == COLUMN and digit.stride == 1 and self._space.is_full(region.apparent_map(value)):
-                    widths.append(min(digit.size & -digit.size, _VECTOR_BITS // dtypes.bits(value.shape.dtype)))
+                    widths.append(min(digit.size & -digit.size, VECTOR_BITS // dtypes.bits(value.shape.dtype)))
         return max(widths)
 
     def _threads_along_a_row(self, tile: Tile, vector: int) -> int:

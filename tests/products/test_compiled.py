@@ -91,6 +91,14 @@ def test_a_grouped_layer_loads_whole_vectors_and_does_not_spill():
         assert re.search(r"cp\.async\.cg\S* \[.*0x10|ld\.global\.v4", compiled.assembly) and compiled.spilled_bytes == 0
 
 
+@pytest.mark.parametrize("device", ["gfx1100", "sm_75"])
+def test_narrow_groups_do_not_spill_without_matrix_units(device, exhaustive):
+    if not exhaustive:
+        pytest.skip("needs --exhaustive")
+    plan = plan_of(SUITES["convolutions"][0].function, *SUITES["convolutions"][0].arguments, device=device)
+    assert {compiled.spilled_bytes for compiled in compiled_kernels(plan, every_config=True)} == {0}
+
+
 @pytest.mark.parametrize(
     ("function", "arguments"),
     [

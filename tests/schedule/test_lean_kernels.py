@@ -111,3 +111,12 @@ def test_only_devices_with_asynchronous_copies_get_a_pipeline(device):
     tiles = fused(jax.nn.softmax, Array((4096, 131072), bf16), device=device).schedule.tiles
     assert any(tile.stages > 1 for tile in tiles) == (device.startswith("sm_") and device != "sm_75")
     assert any(tile.stages == 1 for tile in tiles)
+
+
+def test_rows_that_are_not_aligned_get_no_pipeline():
+    assert {tile.stages for tile in fused(jax.nn.softmax, Array((4096, 100258), bf16)).schedule.tiles} == {1}
+
+
+def test_hoisted_weights_leave_a_wide_backward_norm_resident():
+    x, weight = Array((8192, 8192), bf16), Array((8192,), f32)
+    assert fused(NORM_BACKWARD, x, x, weight, weight).schedule.kind == "resident"
