@@ -45,6 +45,7 @@ class Substitution:
         self._options, self._backend, self._devices = options, options.backend(), devices
         self._planner = Planner(self._backend.settings)
         self.plan = self._planner.plan
+        self._runs = 1  # of the jaxpr at hand, in one run of the program
 
     def apply(self, closed: Any, donated: Collection[int] | None = None) -> Any:
         """Takes an open or a closed jaxpr, and returns the same object if nothing in it fuses.
@@ -71,7 +72,11 @@ class Substitution:
     def _within(self, equation: jex.JaxprEqn) -> jex.JaxprEqn:
         if equation.primitive.name not in _WITH_BODIES or jax_internals.is_placed(equation):
             record_closed_bodies(self.plan, equation)
-        return with_bodies(equation, self.apply)
+        outer = self._runs
+        self._runs *= equation.params["length"] if _is_counted(equation) else 1
+        fused = with_bodies(equation, self.apply)
+        self._runs = outer
+        return fused
 
     def _with_kernels(self, jaxpr: jex.Jaxpr, equations: list[jex.JaxprEqn]) -> list[jex.JaxprEqn]:
         translation = Translation(jaxpr, partitioned=(self._devices or 1) > 1)
@@ -87,7 +92,9 @@ class Substitution:
             mesh = _mesh_of(producers[values[0]], values)
             return route_for(mesh, self._devices, self._backend.interpreted), mesh
 
-        for fusion in self._planner.add_computation(computation, lambda c: None if route_of(c)[0] else _NO_ROUTE):
+        for fusion in self._planner.add_computation(
+            computation, lambda c: None if route_of(c)[0] else _NO_ROUTE, self._runs
+        ):
             kernel = self._kernel_equation(fusion, *route_of(fusion.match), atoms, producers)
             producers |= dict.fromkeys(kernel.outvars, kernel)
         for equation in (each for each in equations if each.primitive.name == "split"):
@@ -140,6 +147,10 @@ def with_bodies(equation: jex.JaxprEqn, rewrite: Callable[[Any], Any]) -> jex.Ja
 
     fused: jex.JaxprEqn = equation.replace(params={key: visit(value) for key, value in equation.params.items()})
     return fused
+
+
+def _is_counted(equation: jex.JaxprEqn) -> bool:
+    return equation.primitive.name == "scan" and isinstance(equation.params["length"], int)
 
 
 def _mesh_of(equation: jex.JaxprEqn, atoms: Sequence[Any]) -> Any:

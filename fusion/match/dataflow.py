@@ -42,8 +42,11 @@ class Dataflow:
     def is_live(self, instruction: Instruction) -> bool:
         return instruction in self._reads
 
-    def contract(self, operands: Iterable[Instruction], results: Iterable[Instruction]) -> None:
-        """Make `results` depend on `operands` alone, through one node, and drop what that leaves unused."""
+    def reads(self, node: Instruction) -> tuple[Instruction, ...]:
+        return self._reads[node]
+
+    def contract(self, operands: Iterable[Instruction], results: Iterable[Instruction]) -> Instruction:
+        """Make `results` depend on `operands` alone, through the node that it gives, and drop what is left unused."""
         fusion = Instruction("fusion", Shape("tuple"), "fusion")
         self.users[fusion] = {}
         self._connect(fusion, tuple(operands))
@@ -63,6 +66,7 @@ class Dataflow:
                 if self.depth[user] < self.depth[fusion]:
                     self.depth[user] = self.depth[fusion]
                     raised.append(user)
+        return fusion
 
     def _connect(self, node: Instruction, reads: tuple[Instruction, ...]) -> None:
         self._reads[node] = reads

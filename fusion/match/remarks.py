@@ -26,6 +26,7 @@ class RemarkCode(StrEnum):
     WINDOWED = "windowed"
     CUMULATIVE = "cumulative"
     LARGE_HEAD = "large-head"
+    NOT_PROFITABLE = "not-profitable"
 
 
 @dataclass(frozen=True, slots=True)

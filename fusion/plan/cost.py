@@ -1,23 +1,94 @@
-"""Estimates of the bytes that cross memory."""
+"""Whether a proposal pays: the program with it, beside the program that XLA would make without it."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from fusion.hlo.ir import Instruction
-from fusion.kernel.analysis import traffic
-from fusion.kernel.lower import lower
-from fusion.schedule.schedule import Schedule
+from fusion.hlo.ir import Computation, Instruction
+from fusion.match.dataflow import Dataflow
+from fusion.match.remarks import Obstacle, RemarkCode
+from fusion.plan.neighbourhood import Neighbourhood, Wall
+from fusion.plan.plan import Fusion
+from fusion.plan.xla.estimate import Estimate, estimate
 
-_FREE = ("bitcast", "constant", "reshape")
-
-
-def unfused_bytes(instructions: Iterable[Instruction]) -> int:
-    """With each instruction as its own kernel. XLA would fuse many of them, so this is not XLA's cost."""
-    return sum(
-        instruction.shape.bytes + sum(operand.shape.bytes for operand in set(instruction.operands))
-        for instruction in instructions
-        if instruction.opcode not in _FREE
-    )
+# Smaller losses do not count, so that a small test runs the kernels that the real sizes would.
+_TRAFFIC_SLACK, _SCRATCH_SLACK = 1e6, 9e6  # bytes
+_TRAFFIC_TIE = 0.01  # as a share of the fusions' own traffic
+_SCRATCH_TIE = 0.04  # as a share of what XLA needs there
 
 
-def fused_bytes(schedule: Schedule) -> int:
-    return traffic(lower("region", schedule))
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Loss(Obstacle):
+    """Why a proposal was declined."""
+
+    without: Estimate
+    fused: Estimate
+
+
+class Comparison(NamedTuple):
+    """The cost of a proposal's neighbourhood."""
+
+    without: Estimate
+    fused: Estimate
+    own_traffic: int  # of the proposed kernels
+    edge: Instruction | None  # the largest value that XLA has to store only for them
+
+    @property
+    def saving(self) -> int:
+        return self.without.traffic - self.fused.traffic
+
+    @property
+    def loses(self) -> bool:
+        more_traffic = -self.saving >= max(_TRAFFIC_SLACK, _TRAFFIC_TIE * self.own_traffic)
+        return more_traffic or self.fused.scratch > (1 + _SCRATCH_TIE) * self.without.scratch + _SCRATCH_SLACK
+
+    def loss(self) -> Loss:
+        fused, without = (
+            f"{e.traffic / 1e6:,.0f} MB of traffic and {e.scratch / 1e6:,.0f} MB of scratch"
+            for e in (self.fused, self.without)
+        )
+        reason = f"with a kernel, it and the code around it would need an estimated {fused}; XLA alone needs {without}"
+        if self.edge:
+            reason += f", and never stores {self.edge.name}"
+        return Loss(RemarkCode.NOT_PROFITABLE, reason, self.edge, without=self.without, fused=self.fused)
+
+    def shared_among(self, fusions: Sequence[Fusion]) -> list[Fusion]:
+        """Kernels that pay only together get equal parts of the saving."""
+        return [replace(fusion, saving=self.saving // len(fusions)) for fusion in fusions]
+
+
+class CostModel:
+    """Takes a computation, and compares each proposal with what XLA would do, given the commits before it.
+
+    The savings of the commits therefore add up to that of the computation.
+
+        comparison = model.compare(fusions)
+        if not comparison.loses:
+            model.commit(fusions)
+    """
+
+    def __init__(self, computation: Computation) -> None:
+        self._by_name = {instruction.name: instruction for instruction in computation.instructions}
+        self._graph, self._walls = Dataflow(computation), dict[Instruction, Wall]()
+
+    def compare(self, fusions: Sequence[Fusion]) -> Comparison:
+        walls = list(map(self._wall, fusions))
+        around = Neighbourhood(self._graph, self._walls, (i for fusion in fusions for i in fusion.match.covered))
+        steps, numbers = around.steps()
+        without, fused = estimate(steps), estimate(around.steps(walls)[0])
+        edges = (value for wall in walls for value in (*wall.operands, *wall.results))
+        forced = (value for value in edges if value in numbers and numbers[value] not in without.stored)
+        edge = max(forced, key=lambda value: value.shape.bytes, default=None)
+        return Comparison(without, fused, sum(wall.traffic for wall in walls), edge)
+
+    def commit(self, fusions: Sequence[Fusion]) -> None:
+        for wall in map(self._wall, fusions):
+            self._walls[self._graph.contract(wall.operands, wall.results)] = wall
+
+    def _wall(self, fusion: Fusion) -> Wall:
+        match, by_name = fusion.match, self._by_name
+        operands, results = (
+            tuple(by_name[n] for n in names if n in by_name) for names in (match.operands, match.results)
+        )
+        overwritable = () if fusion.region.contractions else tuple(range(len(operands)))
+        return Wall(operands, results, fusion.cost.crossing, fusion.cost.scratch, overwritable)

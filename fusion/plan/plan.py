@@ -7,6 +7,7 @@ from fusion.match.candidate import Candidate
 from fusion.match.remarks import Missed
 from fusion.passes.chunks.findings import Findings
 from fusion.passes.removals import Removed
+from fusion.plan.kernel_cost import KernelCost
 from fusion.plan.settings import Settings
 from fusion.region.region import Region
 from fusion.schedule.schedule import Schedule
@@ -22,8 +23,10 @@ class Fusion:
     match: Candidate  # its region has the types that the user wrote
     region: Region  # the same, in the types that the kernel computes in
     schedule: Schedule  # the one that is compiled; on an explicit mesh, that of one shard
-    traffic: int  # the estimated bytes that its kernels move, for the whole array
+    cost: KernelCost  # for the whole array
     notes: tuple[str, ...] = ()  # what only the front end knows
+    saving: int = 0  # the estimated bytes of traffic that the program needs less than under XLA alone, in one run
+    runs: int = 1  # in one run of the program; a loop of unknown length counts once
 
 
 @dataclass(slots=True)

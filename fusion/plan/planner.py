@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from fusion.hlo import opcodes
+from fusion.hlo.counters import run_counts
 from fusion.hlo.ir import Computation, Instruction, Module, reachable_computations
 from fusion.hlo.names import Names
 from fusion.hlo.optimized import earlier_stage, is_triton_fusion
@@ -12,7 +13,8 @@ from fusion.match.diamonds import NO_DIAMOND
 from fusion.match.matcher import Matcher
 from fusion.match.patterns import pattern_name
 from fusion.match.remarks import Missed, Obstacle, RemarkCode
-from fusion.plan.cost import fused_bytes
+from fusion.plan.cost import CostModel
+from fusion.plan.kernel_cost import KernelCosts
 from fusion.plan.kernel_types import matcher_predicate
 from fusion.plan.plan import Fusion, FusionPlan
 from fusion.plan.settings import Settings
@@ -30,13 +32,14 @@ class Planner:
 
     def __init__(self, settings: Settings) -> None:
         self.settings, self.plan, self._names = settings, FusionPlan(settings), Names()
+        self._kernel_costs = KernelCosts()
 
     def add_module(self, module: Module) -> dict[str, list[Fusion]]:
         """The fusions of each computation, by its name."""
         self.plan.module_name, computations = module.name, reachable_computations(module.entry)
         for computation in computations:
             self._names.reserve(instruction.name for instruction in computation.instructions)
-        closed = _closed_computations(computations)
+        closed, runs = _closed_computations(computations), run_counts(computations)
         fusions = {}
         for computation in computations:
             if computation in closed:
@@ -44,42 +47,53 @@ class Planner:
                 self.plan.missed += [Missed(seed, closed[computation]) for seed in seeds]
                 self.plan.computations.append(computation)
             else:
-                fusions[computation.name] = self.add_computation(computation)
+                fusions[computation.name] = self.add_computation(computation, runs=runs[computation])
         return fusions
 
-    def add_computation(self, computation: Computation, objection: Objection = lambda _: None) -> list[Fusion]:
-        """The fusions of one computation, in the order of their seeds."""
+    def add_computation(
+        self, computation: Computation, objection: Objection = lambda _: None, runs: int = 1
+    ) -> list[Fusion]:
+        """The fusions of a computation that the program `runs` so many times, in the order of their seeds."""
         self.plan.computations.append(computation)
         settings, seeds = self.settings, list(filter(self.settings.scope.accounts_for, computation.instructions))
         if not seeds:
             return []
         matcher = Matcher(computation, matcher_predicate(settings.device, settings.normalizes), settings.scope)
+        model = CostModel(computation)
         committed: dict[Instruction, list[Fusion]] = {}
         obstacles: dict[Instruction, Obstacle] = {}
         for seed in matcher.seeds():
             for proposal in matcher.proposals(seed):
                 if isinstance(proposal, Obstacle):
                     obstacles.setdefault(seed, proposal)
-                elif isinstance(decision := self._decide(proposal, objection), Obstacle):
+                elif isinstance(decision := self._decide(proposal, objection, model), Obstacle):
                     obstacles |= {each: decision for candidate in proposal for each in (seed, *candidate.reductions)}
                 else:
                     matcher.commit(proposal)
+                    model.commit(decision)
                     committed[seed] = decision
                     break
-        fusions = [self._named(fusion) for seed in seeds for fusion in committed.get(seed, ())]
+        fusions = [replace(self._named(fusion), runs=runs) for seed in seeds for fusion in committed.get(seed, ())]
         fused = {instruction for fusion in fusions for instruction in fusion.match.covered}
         missed = [Missed(seed, obstacles.get(seed, NO_DIAMOND)) for seed in seeds if seed not in fused]
         self.plan.fusions += fusions
         self.plan.missed += _with_split_reductions(missed) if self.plan.optimized else missed
         return fusions
 
-    def _decide(self, proposal: Proposal, objection: Objection) -> list[Fusion] | Obstacle:
-        return next(filter(None, map(objection, proposal)), None) or list(map(self._scheduled, proposal))
+    def _decide(self, proposal: Proposal, objection: Objection, model: CostModel) -> list[Fusion] | Obstacle:
+        if obstacle := next(filter(None, map(objection, proposal)), None):
+            return obstacle
+        fusions = list(map(self._scheduled, proposal))
+        comparison = model.compare(fusions)
+        # Whoever asks for convolutions or for one kind of schedule wants to see those kernels.
+        if comparison.loses and not self.settings.forced_kind and not fusions[0].region.windowed:
+            return comparison.loss()
+        return comparison.shared_among(fusions)
 
     def _scheduled(self, candidate: Candidate) -> Fusion:
         region = self.settings.kernel_region(candidate.region)
         schedule = self.settings.schedule(region)
-        return Fusion("", pattern_name(candidate), candidate, region, schedule, fused_bytes(schedule))
+        return Fusion("", pattern_name(candidate), candidate, region, schedule, self._kernel_costs.of(schedule))
 
     def _named(self, fusion: Fusion) -> Fusion:
         return replace(fusion, name=self._names.fresh(f"triton_{fusion.pattern.replace('-', '_')}"))

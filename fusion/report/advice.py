@@ -44,6 +44,8 @@ _SHARDING_TARGETS = ("Sharding", "SPMDFullToShardShape", "SPMDShardToFullShape",
 def advice_for(missed: Missed, device: Device) -> str | None:
     """None where nothing is wrong, or nothing would help."""
     code, blocker = missed.obstacle.code, missed.obstacle.blocker
+    if code == RemarkCode.NOT_PROFITABLE:
+        return _for_a_loss(blocker)
     if blocker is None:
         return None
     if missed.instruction.opcode == "convolution":
@@ -58,6 +60,11 @@ def attention_advice(obstacle: Obstacle, device: Device) -> str | None:
     if obstacle.code == RemarkCode.UNSUPPORTED_OP and obstacle.blocker:
         return _for_unsupported(obstacle.blocker, device) or _FOR_ATTENTION[obstacle.code]
     return _FOR_ATTENTION.get(obstacle.code)
+
+
+def _for_a_loss(edge: Instruction | None) -> str:
+    keep = "leave it as it is, since XLA's own kernels run it with less"
+    return f"{keep}; a kernel pays only if {edge.name} has to be in memory anyway" if edge else keep
 
 
 def _for_unsupported(blocker: Instruction, device: Device) -> str | None:

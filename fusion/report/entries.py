@@ -30,6 +30,18 @@ class FusionEntry:
     not_attention: str | None  # the code that kept the dots around it out
     notes: list[str]
     advice: str | None = None  # what to change, so that it takes in the dots around it
+    bytes_saved: int = 0  # estimated, against `jax.jit`, over all its runs
+    runs: int = 1  # in one run of the program
+
+
+@dataclass(frozen=True, slots=True)
+class EstimateEntry:
+    """Bytes of a declined fusion with the code around it, and of the same code under XLA alone."""
+
+    traffic: int
+    scratch: int
+    xla_traffic: int
+    xla_scratch: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +58,7 @@ class MissedEntry:
     dtype: str
     axes: list[int]
     opcode: str
+    estimate: EstimateEntry | None = None  # if it does not pay
 
 
 @dataclass(frozen=True, slots=True)

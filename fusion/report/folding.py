@@ -38,14 +38,15 @@ class Group(Generic[Entry]):
 
 
 def fold_fusions(report: Report) -> list[Group[FusionEntry]]:
-    """By bytes saved, the most first."""
+    """By bytes saved, the most first, and then by size."""
 
     def likeness(f: FusionEntry, body: Computation) -> Hashable:
         notes = tuple(_NAME.sub("", note) for note in f.notes)
         return f.pattern, f.schedule, f.source, f.bytes_before, f.bytes_after, notes, _structure(body)
 
     bodies = (fusion.match.region.body for fusion in report._plan.fusions)
-    return sorted(_fold(report.fusions, map(likeness, report.fusions, bodies)), key=bytes_saved, reverse=True)
+    groups = _fold(report.fusions, map(likeness, report.fusions, bodies))
+    return sorted(groups, key=lambda group: (bytes_saved(group), group.count * group.first.bytes_after), reverse=True)
 
 
 def fold_missed(report: Report) -> list[Group[MissedEntry]]:
@@ -62,6 +63,7 @@ def fold_missed(report: Report) -> list[Group[MissedEntry]]:
     def likeness(m: MissedEntry, missed: Missed) -> Hashable:
         read = tuple((operand.opcode, operand.shape) for operand in missed.instruction.operands)
         reason = " ".join(word for word in _NAME.sub("", m.reason).split() if word not in (m.instruction, m.blocker))
+        reason = "" if m.estimate else reason  # its figures depend on the neighbours
         blocker = m.blocker_opcode, m.blocker_source
         return m.code, m.source, _operation(missed.instruction), read, steps(m, missed), blocker, reason
 
@@ -74,7 +76,7 @@ def is_missed_diamond(missed: MissedEntry) -> bool:
 
 
 def bytes_saved(group: Group[FusionEntry]) -> int:
-    return group.count * (group.first.bytes_before - group.first.bytes_after)
+    return sum(fusion.bytes_saved for fusion in group.members)
 
 
 def _fold(entries: Sequence[Entry], likenesses: Iterable[Hashable]) -> list[Group[Entry]]:

@@ -8,15 +8,16 @@ from fusion.hlo import opcodes
 from fusion.hlo.ir import Module
 from fusion.hlo.reducing import reduced_array, reduced_axes
 from fusion.match.matcher import Scope
-from fusion.match.remarks import Missed
+from fusion.match.remarks import Missed, Obstacle
 from fusion.passes.chunks.limit import parse_limit
-from fusion.plan.cost import unfused_bytes
+from fusion.plan.cost import Loss
+from fusion.plan.kernel_cost import unfused_bytes
 from fusion.plan.pipeline import plan_module
 from fusion.plan.plan import Fusion, FusionPlan
 from fusion.report.accounting import all_missed
 from fusion.report.advice import advice_for, attention_advice
 from fusion.report.chunks import ChunkedEntry, OversizedEntry, chunked_entries, oversized_entries
-from fusion.report.entries import FusionEntry, MissedEntry, RemovedEntry, TanhEntry
+from fusion.report.entries import EstimateEntry, FusionEntry, MissedEntry, RemovedEntry, TanhEntry
 from fusion.report.notes import notes_on
 from fusion.report.row_type import row_type
 from fusion.target.devices import Device, as_device
@@ -41,12 +42,18 @@ class Report:
     chunked: list[ChunkedEntry] = field(default_factory=list)
     oversized: list[OversizedEntry] = field(default_factory=list)
 
+    @property
+    def bytes_saved(self) -> int:
+        """The estimated traffic that one run of the program needs less than under `jax.jit`."""
+        return sum(fusion.bytes_saved for fusion in self.fusions)
+
     def to_dict(self) -> dict[str, Any]:
         return {
             "schema": SCHEMA,
             "device": self.device,
             "module": self.module,
             "optimized": self.optimized,
+            "bytes_saved": self.bytes_saved,
             "fusions": [asdict(fusion) for fusion in self.fusions],
             "missed": [asdict(missed) for missed in self.missed],
             "removed": [asdict(removed) for removed in self.removed],
@@ -129,7 +136,7 @@ def _fusion_entry(fusion: Fusion, device: Device) -> FusionEntry:
         reductions=len(match.reductions),
         instructions=[instruction.name for instruction in match.covered],
         bytes_before=unfused_bytes(match.covered),
-        bytes_after=fusion.traffic,
+        bytes_after=fusion.cost.traffic,
         source=next((i.source for i in (seed, *match.reductions, *match.covered) if i.source), None),
         shape=list(next(reduced, seed).shape.dims),
         dtype=row_type(match.region),
@@ -141,6 +148,8 @@ def _fusion_entry(fusion: Fusion, device: Device) -> FusionEntry:
         not_attention=match.not_attention.code.value if match.not_attention else None,
         notes=notes_on(fusion, device),
         advice=attention_advice(match.not_attention, device) if match.not_attention else None,
+        bytes_saved=fusion.saving * fusion.runs,
+        runs=fusion.runs,
     )
 
 
@@ -159,4 +168,12 @@ def _missed_entry(missed: Missed, device: Device) -> MissedEntry:
         dtype=reduced_array(instruction).shape.dtype,
         axes=list(reduced_axes(instruction)),
         opcode=instruction.opcode,
+        estimate=_estimate_entry(missed.obstacle),
     )
+
+
+def _estimate_entry(obstacle: Obstacle) -> EstimateEntry | None:
+    if not isinstance(obstacle, Loss):
+        return None
+    fused, without = obstacle.fused, obstacle.without
+    return EstimateEntry(fused.traffic, fused.scratch, without.traffic, without.scratch)

@@ -49,7 +49,8 @@ class Sections:
         users, sources = body.users(), {i: i.source for i in body.instructions}
         for parameter, operand in zip(body.parameters, outside, strict=True):
             sources[parameter] = (operand and operand.source) or _first_source(users[parameter])
-        traffic = f"{wording.size_text(entry.bytes_before)} unfused, {wording.size_text(entry.bytes_after)} fused"
+        moved, saved = map(wording.size_text, (entry.bytes_after, entry.bytes_saved // max(entry.runs, 1)))
+        traffic = f"{moved} a run, which saves {saved} against jax.jit"
         schedule = f"{entry.rows} rows of {entry.row_length}, {entry.schedule}: {SCHEDULES.get(entry.schedule, '')}"
         facts = [
             ("Kernel", f"{schedule} Estimated traffic: {traffic}."),

@@ -12,7 +12,7 @@ from fusion.report.entries import FusionEntry, MissedEntry, TanhEntry
 from fusion.report.folding import Group, bytes_saved, is_missed_diamond
 from fusion.report.report import Report
 
-SAVING_NOTE = "* Estimated, against one kernel per instruction. XLA fuses too: `fusion bench` compares with it."
+SAVING_NOTE = "* Traffic against `jax.jit`. Estimated from a model of XLA's fusion, and not timed."
 REWRITES: dict[str, str] = {
     Rewrite.DUPLICATE: "computed twice",
     Rewrite.UNIT_AXES: "over axes of size 1",
@@ -31,17 +31,29 @@ def summary(report: Report) -> str:
 
 
 def details(report: Report) -> list[str]:
-    """What became of the other reductions, and whether this is the right file to ask about."""
-    blocked = sum(map(is_missed_diamond, report.missed))
+    """What the fusions save, what became of the other reductions, and whether this is the right file to ask about."""
+    diamonds = sum(map(is_missed_diamond, report.missed))
+    declined = sum(missed.code == RemarkCode.NOT_PROFITABLE for missed in report.missed)
     in_triton = sum(missed.code == RemarkCode.ALREADY_FUSED for missed in report.missed)
-    kinds = {"blocked": blocked, "already fused": in_triton, "in no diamond": len(report.missed) - blocked - in_triton}
+    kinds = {
+        "blocked": diamonds - declined,
+        "declined": declined,
+        "already fused": in_triton,
+        "in no diamond": len(report.missed) - diamonds - in_triton,
+    }
     others = ", ".join(f"{count} {kind}" for kind, count in kinds.items() if count)
-    sentences = [f"Not fused: {others}."] if others else []
+    sentences = [_saving_text(report.bytes_saved)] if report.fusions else []
+    sentences += [f"Not fused: {others}."] if others else []
     if removed := Counter(entry.rewrite for entry in report.removed):
         sentences.append(f"Removed first: {', '.join(f'{count} {REWRITES[name]}' for name, count in removed.items())}.")
     if report.optimized:
         sentences.append(f"XLA has already optimised this module. For what your program would get, {EARLIER_DUMP}.")
     return [*sentences, *map(_chunked_text, report.chunked), *map(_oversized_text, report.oversized)]
+
+
+def _saving_text(saved: int) -> str:
+    amount = f"{size_text(abs(saved))} {'less' if saved > 0 else 'more'} than" if saved else "the same as"
+    return f"Estimated memory traffic: {amount} under jax.jit."
 
 
 def _chunked_text(entry: ChunkedEntry) -> str:

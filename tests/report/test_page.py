@@ -198,4 +198,4 @@ def test_no_column_is_empty_and_no_backtick_shows():
         "reduction",
     ]
     markup = fusion.explain(fusion.parse(diamond())).to_html()
-    assert "<code>fusion bench</code>" in markup and "`" not in markup.partition("<script")[0]
+    assert "<code>jax.jit</code>" in markup and "`" not in markup.partition("<script")[0]

@@ -18,7 +18,7 @@ def test_json_of_a_fusion():
     found = json.loads(explain(diamond(metadata='source_file="model.py" source_line=12')).to_json())
     [entry] = found.pop("fusions")
     empty = {key: [] for key in ("missed", "removed", "chunked", "oversized")}
-    assert found == {"schema": 1, "device": "sm_90", "module": "test", "optimized": False, **empty}
+    assert found == {"schema": 1, "device": "sm_90", "module": "test", "optimized": False, "bytes_saved": 0, **empty}
     assert {"total", "stat", "spread", "share"} <= set(entry["instructions"])
     assert (entry["schedule"], entry["reductions"], entry["source"]) == ("resident", 1, "model.py:12")
     assert (entry["shape"], entry["dtype"], entry["rows"], entry["row_length"]) == ([4, 8], "f32", 4, 8)

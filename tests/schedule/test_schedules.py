@@ -74,7 +74,7 @@ def test_reads_of_the_input(name, kind):
     if not any(map(fused.region.is_partial, fused.region.body.instructions)):
         once = sum(value.shape.bytes for value in (*fused.region.body.parameters, *fused.region.body.results))
         scratch = sum(buffer.shape.bytes for buffer in kernel_of(fused).scratch)  # written, then read
-        assert fused.traffic == once + (reads - 1) * X.nbytes + 2 * scratch
+        assert fused.cost.traffic == once + (reads - 1) * X.nbytes + 2 * scratch
 
 
 def norm(axes, grouped=lambda dims: dims):

@@ -4,7 +4,8 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from fusion.hlo import dtypes, literals, opcodes
+from fusion.hlo import literals, opcodes
+from fusion.hlo.counters import counter_of, integer_of, slot_of
 from fusion.hlo.ir import Computation, Instruction
 from fusion.hlo.shape import Shape
 from fusion.passes.loops.graph import Block, Boundary, Kind, Operation, Role, Value, opcode_of, operands_of
@@ -97,7 +98,7 @@ class _Reader:
     def _loop(self, instruction: Instruction) -> None:
         body, condition = instruction.called["body"][0], instruction.called["condition"][0]
         initial = [self.values[operand] for operand in instruction.operands[0].operands]
-        counter, length = _counter(instruction) or (None, 0)
+        counter, length = counter_of(instruction) or (None, 0)
         loop = While(instruction, initial, {}, [], counter)
         boundary = Boundary(Kind.LOOP, self.block, loop, length)
         inner = _Reader(boundary.body, body, self._depth + 1)
@@ -140,9 +141,9 @@ class _Slices:
         self._lines: dict[Instruction, tuple[int, int]] = {}  # as `slope * counter + offset`
         body = loop.instruction.called["body"][0]
         for i in body.instructions:
-            if (number := _integer(i)) is not None:
+            if (number := integer_of(i)) is not None:
                 self._lines[i] = (0, number)
-            elif loop.counter is not None and _slot(i) == loop.counter:
+            elif loop.counter is not None and slot_of(i) == loop.counter:
                 self._lines[i] = (1, 0)
             elif i.opcode in ("add", "subtract") and all(operand in self._lines for operand in i.operands):
                 (slope, offset), (other_slope, other_offset) = (self._lines[operand] for operand in i.operands)
@@ -175,31 +176,6 @@ class _Slices:
         if not self._has_direction:
             self._has_direction, self._loop.is_reversed = True, directions[line]
         return directions[line] == self._loop.is_reversed
-
-
-def _counter(loop: Instruction) -> tuple[int, int] | None:
-    """The slot that counts up from 0 in steps of 1, and the number of iterations."""
-    body, condition = loop.called["body"][0], loop.called["condition"][0]
-    test = condition.root
-    if test.opcode != "compare" or test.attributes["direction"] != "LT":
-        return None
-    slot, length = _slot(test.operands[0]), _integer(test.operands[1])
-    if slot is None or length is None or length < 1 or _integer(loop.operands[0].operands[slot]) != 0:
-        return None
-    step = body.root.operands[slot]
-    counts = step.opcode == "add" and _slot(step.operands[0]) == slot and _integer(step.operands[1]) == 1
-    return (slot, length) if counts else None
-
-
-def _integer(instruction: Instruction) -> int | None:
-    is_integer = instruction.shape.dtype in dtypes.INTEGERS and not instruction.shape.dims
-    value = literals.uniform_value(instruction) if is_integer else None
-    return None if value is None else int(value)
-
-
-def _slot(instruction: Instruction) -> int | None:
-    is_element = instruction.opcode == "get-tuple-element" and instruction.operands[0].opcode == "parameter"
-    return instruction.integers("index")[0] if is_element else None
 
 
 def _elements(whole: Instruction, users: _Users) -> dict[int, list[Instruction]]:

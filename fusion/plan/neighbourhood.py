@@ -1,0 +1,125 @@
+"""The part of a computation whose cost a proposal can change."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from fusion.hlo import opcodes
+from fusion.hlo.ir import Instruction, post_order
+from fusion.hlo.shape import Shape
+from fusion.match.dataflow import Dataflow
+from fusion.plan.xla.graph import CARRIES, INPUT, LATE_INPUT, OUR_KERNEL, RUNNING, STRIDED_SLICE, Step, Steps
+
+_MOST_NEIGHBOURS = 150  # keeps planning linear in the size of the module
+_MOST_USERS = 24  # a value with more, such as a mask that all layers share, does not make them neighbours
+_BLOCK = 16  # the elements of a cumulative operation that share one carry
+_STRIDE = re.compile(r":\d+:(?!1\])")
+
+
+class Wall(NamedTuple):
+    """A kernel of ours, as XLA sees it."""
+
+    operands: tuple[Instruction, ...]
+    results: tuple[Instruction, ...]
+    traffic: int
+    scratch: int
+    overwritable: tuple[int, ...]  # the operands whose buffers a result can take
+
+
+class Neighbourhood:
+    """Takes the instructions that a proposal covers, and gives them with the nearest others as `steps`.
+
+    A value that comes from further away is an input, and one that is read further away has to be stored. Both hold
+    with the proposal and without it, so they hardly change the difference.
+    """
+
+    def __init__(self, graph: Dataflow, walls: Mapping[Instruction, Wall], covered: Iterable[Instruction]) -> None:
+        """`walls` has the committed kernels, by their nodes in `graph`."""
+        self._graph, self._walls = graph, walls
+        self._members = dict.fromkeys(filter(graph.is_live, covered))
+        self._grow()
+        self._computed = dict.fromkeys(filter(self._is_computed, self._members))
+        self._kept = set(filter(self._is_read_outside, self._computed))
+        self._ends = [i for i in self._computed if i in self._kept or i.opcode not in opcodes.PURE]
+        self._ends.sort(key=graph.depth.__getitem__)
+
+    def steps(self, proposed: Sequence[Wall] = ()) -> tuple[Steps, dict[Instruction, int]]:
+        """As the computation stands, or with the proposed kernels in it; and the number of each value's step."""
+        nodes = [Instruction("", Shape("tuple"), OUR_KERNEL) for wall in proposed]
+        walls = dict(zip(nodes, proposed, strict=True))
+        reads: dict[Instruction, tuple[Instruction, ...]] = {node: wall.operands for node, wall in walls.items()}
+        reads |= {result: (node,) for node, wall in walls.items() for result in wall.results}
+
+        def operands_of(value: Instruction) -> tuple[Instruction, ...]:
+            return reads.get(value) or (self._graph.reads(value) if value in self._computed else ())
+
+        numbers: dict[Instruction, int] = {}
+        steps = []
+        for value in post_order(self._ends, operands_of):
+            operands = tuple([numbers[operand] for operand in operands_of(value)])
+            if wall := walls.get(value) or (self._walls.get(value) if value in self._computed else None):
+                step = Step(OUR_KERNEL, (), 0, 0, operands, wall.overwritable, False, wall.traffic, wall.scratch)
+            else:
+                step = _step(value, self._opcode(value, is_result=value in reads), operands, value in self._kept)
+            if step.opcode == RUNNING:
+                steps.append(Step(CARRIES, (), step.size // _BLOCK, step.bytes // _BLOCK, operands))
+                step = step._replace(operands=(*operands, len(steps) - 1))
+            numbers[value] = len(steps)
+            steps.append(step)
+        return tuple(steps), numbers
+
+    def _opcode(self, value: Instruction, is_result: bool) -> str:
+        if not is_result and value not in self._computed:
+            return INPUT if _is_input(value) else LATE_INPUT
+        return "get-tuple-element" if is_result or value in self._graph.claimed else value.opcode
+
+    def _is_computed(self, member: Instruction) -> bool:
+        if member.opcode == "get-tuple-element" or member in self._graph.claimed:
+            return self._graph.reads(member)[0] in self._members and not _is_input(member)
+        return not _is_input(member)
+
+    def _grow(self) -> None:
+        """Breadth first. Scalars and what is broadcast from them cost nothing, and lead nowhere."""
+        graph, members = self._graph, self._members
+        pending, room = list(members), _MOST_NEIGHBOURS
+        for value in pending:
+            users = graph.users[value]
+            is_shared = len(users) > _MOST_USERS or _is_uniform(value)
+            for other in graph.reads(value) if is_shared else (*graph.reads(value), *users):
+                if other not in members and not (other is graph.root and other.opcode == "tuple"):
+                    if is_free := _is_uniform(other):
+                        members[other] = None
+                    elif room > 0:
+                        members[other] = None
+                        room -= 1
+                    if other in members and (not is_free or other.opcode in opcodes.VIEWS):
+                        pending.append(other)
+
+    def _is_read_outside(self, value: Instruction) -> bool:
+        if value is self._graph.root:
+            return True
+        outside = [user for user in self._graph.users[value] if user not in self._members]
+        return bool(outside) and value.shape.is_array and not _is_uniform(value)
+
+
+def _step(value: Instruction, opcode: str, operands: tuple[int, ...], is_kept: bool) -> Step:
+    shape, axes = value.shape, value.dimensions if opcode in ("concatenate", "reduce", "transpose") else ()
+    if opcode in ("reduce-window", "scan"):
+        opcode = RUNNING
+    elif opcode == "slice" and _STRIDE.search(value.attributes.get("slice", "")):
+        opcode = STRIDED_SLICE
+    size = shape.bytes if shape.is_array or opcode == "reduce" else 0  # a tuple's elements have its memory
+    return Step(opcode, shape.dims, shape.size, size, operands, axes, is_kept)
+
+
+def _is_input(value: Instruction) -> bool:
+    """An argument, a part of a loop's state, or an array that the program holds."""
+    while value.opcode == "get-tuple-element":
+        value = value.operands[0]
+    return value.opcode == "parameter" or (value.opcode == "constant" and value.shape.size > 1)
+
+
+def _is_uniform(value: Instruction) -> bool:
+    while value.opcode in opcodes.VIEWS:
+        value = value.operands[0]
+    return value.opcode in opcodes.GENERATORS

@@ -1,0 +1,74 @@
+"""A piece of a computation, cut down to what its cost depends on."""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import NamedTuple
+
+# Opcodes that HLO does not have.
+INPUT = "input"  # in memory from the start
+LATE_INPUT = "late-input"  # computed outside the piece, perhaps from earlier steps
+OUR_KERNEL = "our-kernel"
+STRIDED_SLICE = "strided-slice"
+# A cumulative operation makes two passes: one for what each block carries into the next, and one for the results.
+CARRIES, RUNNING = "carries", "running"
+
+
+class Step(NamedTuple):
+    """An instruction without its name, so that identical layers give equal steps."""
+
+    opcode: str
+    dims: tuple[int, ...]
+    size: int  # in elements
+    bytes: int
+    operands: tuple[int, ...] = ()  # numbers of earlier steps
+    axes: tuple[int, ...] = ()  # its `dimensions`
+    is_kept: bool = False  # whether something outside the piece reads it from memory
+    traffic: int = 0  # of a kernel of ours
+    scratch: int = 0  # likewise, between its launches
+
+
+Steps = tuple[Step, ...]
+
+
+class Emitter(Enum):
+    """What generates a kernel's code, which decides what else can join it."""
+
+    LOOP = auto()
+    REDUCTION = auto()
+    IN_PLACE = auto()  # a scatter or a dynamic update
+    TRITON = auto()  # XLA's own, for a diamond with short rows
+    WALL = auto()  # a dot, a custom call or a loop: nothing joins it
+
+
+@dataclass(eq=False, slots=True)
+class Kernel:
+    """What XLA launches. Steps are given by their numbers."""
+
+    emitter: Emitter
+    writes: list[int]
+    reads: dict[int, float]  # how often each element is read: under 1 through a slice, over 1 through a broadcast
+    extent: int  # the elements that it loops over
+    work: dict[int, float] = field(default_factory=dict)  # the arithmetic of each costly step
+    reduction: tuple[int, bool] | None = None  # the elements of its result, and whether it runs along memory
+    fits_triton: bool = False
+    moved: set[int] = field(default_factory=set)  # what it reads at other places than it writes
+    fixed_traffic: int | None = None
+
+    def traffic(self, steps: Steps) -> float:
+        """Each byte counts once, however often the kernel reads it."""
+        if self.fixed_traffic is not None:
+            return self.fixed_traffic
+        read = sum([steps[value].bytes * min(times, 1) for value, times in self.reads.items()])
+        return read + sum([written_bytes(steps, value) for value in self.writes])
+
+
+def written_bytes(steps: Steps, value: int) -> int:
+    step = steps[value]
+    if step.opcode == "scatter":  # it reads what it updates
+        return 2 * steps[step.operands[-1]].bytes
+    return steps[step.operands[1]].bytes if step.opcode == "dynamic-update-slice" else step.bytes
+
+
+def both(one: float, other: float) -> float:
+    """How often an element is read for two uses in one kernel. Two slices add up; two whole reads are one."""
+    return max(one, other, min(one + other, 1))

@@ -1,0 +1,115 @@
+"""XLA's priority fusion: a producer is repeated in all its readers or in none, the largest gain first."""
+
+import heapq
+from collections import defaultdict
+
+from fusion.plan.xla.graph import Emitter, Kernel, both
+from fusion.plan.xla.unfused import Unfused
+
+_LAUNCH = 3e6  # the time of a launch, as the bytes that memory moves in that time
+_OVERLAP = 0.95  # of arithmetic with memory accesses
+_TRITON_WORK = 0.5  # XLA rates the arithmetic of its Triton kernels lower; fitted to compiles
+_CACHE, _CACHE_SPEED_UP = 50e6, 2.5
+
+
+class ProducerFusion:
+    """Takes unfused kernels, and gives the `kernels` that remain once no producer gains by joining its readers.
+
+    In a softmax over long rows, the subtraction and the exponential join both the sum and the division.
+    """
+
+    def __init__(self, unfused: Unfused) -> None:
+        self._steps, self._kept, self.kernels = unfused.steps, unfused.kept, unfused.kernels
+        self._readers: defaultdict[int, set[int]] = defaultdict(set)
+        for number, kernel in self.kernels.items():
+            for value in kernel.reads:
+                self._readers[value].add(number)
+        for root, *members in unfused.diamonds:
+            if root in self.kernels:
+                self.kernels[root].emitter = Emitter.TRITON
+                for member in filter(self.kernels.__contains__, members):
+                    self._fuse(member)
+        # What costs nothing to repeat needs no place in the queue.
+        for number in [
+            n for n, kernel in self.kernels.items() if self._steps[n].opcode == "broadcast" or not kernel.reads
+        ]:
+            if self._can_fuse(number):
+                self._fuse(number)
+        self._by_priority()
+
+    def _by_priority(self) -> None:
+        queue: list[tuple[float, int]] = []
+        gains: dict[int, float] = {}
+        changed = set(self.kernels)
+        while True:
+            for number in changed:
+                gains[number] = self._gain(number) if number in self.kernels and self._can_fuse(number) else 0
+                if gains[number] > 0:
+                    heapq.heappush(queue, (-gains[number], -number))
+            while queue and gains[-queue[0][1]] != -queue[0][0]:
+                heapq.heappop(queue)
+            if not queue:
+                return
+            producer = -heapq.heappop(queue)[1]
+            readers = self._fuse(producer)
+            changed = readers.union([producer], *(self.kernels[reader].reads for reader in readers))
+
+    def _can_fuse(self, number: int) -> bool:
+        producer, readers = self.kernels[number], self._readers[number]
+        if number in self._kept or not readers or producer.emitter in (Emitter.WALL, Emitter.IN_PLACE):
+            return False
+        for reader in map(self.kernels.__getitem__, readers):
+            if Emitter.TRITON in (producer.emitter, reader.emitter):
+                if not (producer.fits_triton and reader.fits_triton):
+                    return False
+            elif producer.emitter is Emitter.REDUCTION or reader.emitter is Emitter.WALL or not reader.reads[number]:
+                return False
+        return True
+
+    def _gain(self, number: int) -> float:
+        producer = self.kernels[number]
+        gain = _LAUNCH + self._time(producer)
+        for reader in map(self.kernels.__getitem__, self._readers[number]):
+            gain += self._time(reader) - self._time(_joined(producer, reader))
+        return gain
+
+    def _time(self, kernel: Kernel) -> float:
+        memory = float(self._steps[kernel.writes[0]].bytes)
+        for value, times in kernel.reads.items():
+            size = self._steps[value].bytes
+            if times <= 1 or kernel.emitter is Emitter.TRITON:
+                memory += size * min(times, 1)
+            elif size * 64 > kernel.extent:  # a smaller one stays in the nearest cache
+                memory += size + size * (times - 1) / (_CACHE_SPEED_UP if size < _CACHE else 1)
+        arithmetic = sum(kernel.work.values()) * (_TRITON_WORK if kernel.emitter is Emitter.TRITON else 1)
+        return memory + arithmetic - _OVERLAP * min(memory, arithmetic)
+
+    def _fuse(self, number: int) -> set[int]:
+        producer, readers = self.kernels.pop(number), self._readers.pop(number, set())
+        for reader in readers:
+            self.kernels[reader] = _joined(producer, self.kernels[reader])
+        for value in producer.reads:
+            self._readers[value].discard(number)
+            self._readers[value] |= readers
+        return readers
+
+
+def _joined(producer: Kernel, reader: Kernel) -> Kernel:
+    value, reads, work = producer.writes[0], dict(reader.reads), dict(reader.work)
+    times, is_triton = reads.pop(value), Emitter.TRITON in (producer.emitter, reader.emitter)
+    if is_triton:  # a tile computes a row's statistic once
+        times = min(times, 1)
+    for operand, each in producer.reads.items():
+        reads[operand] = both(reads[operand], times * each) if operand in reads else times * each
+    for step, each in producer.work.items():
+        work[step] = max(work.get(step, 0), times * each)
+    return Kernel(
+        Emitter.TRITON if is_triton else reader.emitter,
+        reader.writes,
+        reads,
+        reader.extent,
+        work,
+        reader.reduction,
+        producer.fits_triton and reader.fits_triton,
+        reader.moved.union(producer.reads if value in reader.moved else producer.moved),
+    )
