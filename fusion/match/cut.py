@@ -1,5 +1,6 @@
 """Cutting a grown region out: which members stay, and which values leave it."""
 
+from collections.abc import Iterator
 from itertools import islice
 
 from fusion.hlo import opcodes, reducers
@@ -57,6 +58,29 @@ class Cut:
                     instead = self._redone_from(member, results, under_extremum, 2 * member.shape.bytes)
                 results |= dict.fromkeys([member] if instead is None else instead)
         return sorted(results, key=self._graph.position.__getitem__)
+
+    def trimmed(self, results: list[Instruction]) -> Iterator[list[Instruction]]:
+        """Smaller choices of results, which leave more for XLA to redo in the loops that read them.
+
+        First go the full-size results that nothing else stores, and then the others, so that only statistics remain.
+        """
+        under_extremum = set(post_order(filter(_is_extremum, self._members), self._inner_sources))
+        kept = {member for member in self._members if not self._is_full(member) or member in under_extremum}
+
+        def without_all_but(stored: set[Instruction]) -> list[Instruction]:
+            cone = post_order(results, lambda member: [] if member in stored else self._inner_sources(member))
+            return sorted(stored.intersection(cone), key=self._graph.position.__getitem__)
+
+        seen = [results]
+        for fewer in map(without_all_but, (kept.union(filter(self._roles.must_be_stored, results)), kept)):
+            computed = self.after_reduction.intersection(post_order(fewer, self._inner_sources))
+            has_gain = any(map(self._is_full, computed)) or sum(member.opcode == "reduce" for member in fewer) > 1
+            if has_gain and fewer not in seen and all(map(self._can_leave, fewer)):
+                seen.append(fewer)
+                yield fewer
+
+    def _can_leave(self, member: Instruction) -> bool:
+        return member in self._boundary.owned and member not in self._roles.helpers
 
     def candidate(self, results: list[Instruction]) -> Candidate:
         return self._boundary.candidate([self._use(result) for result in results])

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 from typing import NamedTuple
 
 from fusion.hlo.ir import Computation, Instruction
@@ -104,11 +105,12 @@ class Matcher:
         attention = match_attention(builder, roles) if self._scope.attention else None
         if isinstance(attention, tuple):
             yield attention
-        rows = replace(cut.candidate(results), not_attention=attention if isinstance(attention, Obstacle) else None)
-        if helper := next((value for value in map(self._restated.get, rows.operands) if value in roles.helpers), None):
-            yield axis_mismatch(helper.operands[0])
-            return
-        yield (with_crops(with_pad(rows, roles), roles),)
+        for chosen in chain([results], cut.trimmed(results)):
+            rows = replace(cut.candidate(chosen), not_attention=attention if isinstance(attention, Obstacle) else None)
+            if helper := next((each for each in map(self._restated.get, rows.operands) if each in roles.helpers), None):
+                yield axis_mismatch(helper.operands[0])
+                return
+            yield (with_crops(with_pad(rows, roles), roles),)
 
     def _as_written(self, candidate: Candidate) -> Candidate:
         return replace(

@@ -30,12 +30,25 @@ class Comparison(NamedTuple):
 
     without: Estimate
     fused: Estimate
-    own_traffic: int  # of the proposed kernels
+    fusions: Sequence[Fusion]
     edge: Instruction | None  # the largest value that XLA has to store only for them
 
     @property
     def saving(self) -> int:
         return self.without.traffic - self.fused.traffic
+
+    @property
+    def own_traffic(self) -> int:
+        return sum(fusion.cost.crossing for fusion in self.fusions)
+
+    @property
+    def may_gain_by_trimming(self) -> bool:
+        """Whether a row kernel makes XLA store a value of some weight."""
+        forced = self.edge.shape.bytes if self.edge and not self.fusions[0].region.contractions else 0
+        return forced > max(_TRAFFIC_SLACK, self.own_traffic / 16)
+
+    def clearly_beats(self, other: "Comparison") -> bool:
+        return self.saving - other.saving > max(_TRAFFIC_SLACK, other.own_traffic / 16)
 
     @property
     def loses(self) -> bool:
@@ -52,9 +65,9 @@ class Comparison(NamedTuple):
             reason += f", and never stores {self.edge.name}"
         return Loss(RemarkCode.NOT_PROFITABLE, reason, self.edge, without=self.without, fused=self.fused)
 
-    def shared_among(self, fusions: Sequence[Fusion]) -> list[Fusion]:
+    def with_savings(self) -> list[Fusion]:
         """Kernels that pay only together get equal parts of the saving."""
-        return [replace(fusion, saving=self.saving // len(fusions)) for fusion in fusions]
+        return [replace(fusion, saving=self.saving // len(self.fusions)) for fusion in self.fusions]
 
 
 class CostModel:
@@ -79,7 +92,7 @@ class CostModel:
         edges = (value for wall in walls for value in (*wall.operands, *wall.results))
         forced = (value for value in edges if value in numbers and numbers[value] not in without.stored)
         edge = max(forced, key=lambda value: value.shape.bytes, default=None)
-        return Comparison(without, fused, sum(wall.traffic for wall in walls), edge)
+        return Comparison(without, fused, fusions, edge)
 
     def commit(self, fusions: Sequence[Fusion]) -> None:
         for wall in map(self._wall, fusions):

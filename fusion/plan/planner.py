@@ -1,6 +1,6 @@
 """Scheduling what the matcher proposes, and deciding whether to fuse it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from fusion.hlo import opcodes
@@ -13,7 +13,7 @@ from fusion.match.diamonds import NO_DIAMOND
 from fusion.match.matcher import Matcher
 from fusion.match.patterns import pattern_name
 from fusion.match.remarks import Missed, Obstacle, RemarkCode
-from fusion.plan.cost import CostModel
+from fusion.plan.cost import Comparison, CostModel
 from fusion.plan.kernel_cost import KernelCosts
 from fusion.plan.kernel_types import matcher_predicate
 from fusion.plan.plan import Fusion, FusionPlan
@@ -63,16 +63,10 @@ class Planner:
         committed: dict[Instruction, list[Fusion]] = {}
         obstacles: dict[Instruction, Obstacle] = {}
         for seed in matcher.seeds():
-            for proposal in matcher.proposals(seed):
-                if isinstance(proposal, Obstacle):
-                    obstacles.setdefault(seed, proposal)
-                elif isinstance(decision := self._decide(proposal, objection, model), Obstacle):
-                    obstacles |= {each: decision for candidate in proposal for each in (seed, *candidate.reductions)}
-                else:
-                    matcher.commit(proposal)
-                    model.commit(decision)
-                    committed[seed] = decision
-                    break
+            if best := self._decide(seed, matcher.proposals(seed), objection, model, obstacles):
+                matcher.commit(tuple(fusion.match for fusion in best))
+                model.commit(best)
+                committed[seed] = best
         fusions = [replace(self._named(fusion), runs=runs) for seed in seeds for fusion in committed.get(seed, ())]
         fused = {instruction for fusion in fusions for instruction in fusion.match.covered}
         missed = [Missed(seed, obstacles.get(seed, NO_DIAMOND)) for seed in seeds if seed not in fused]
@@ -80,15 +74,35 @@ class Planner:
         self.plan.missed += _with_split_reductions(missed) if self.plan.optimized else missed
         return fusions
 
-    def _decide(self, proposal: Proposal, objection: Objection, model: CostModel) -> list[Fusion] | Obstacle:
-        if obstacle := next(filter(None, map(objection, proposal)), None):
-            return obstacle
-        fusions = list(map(self._scheduled, proposal))
-        comparison = model.compare(fusions)
-        # Whoever asks for convolutions or for one kind of schedule wants to see those kernels.
-        if comparison.loses and not self.settings.forced_kind and not fusions[0].region.windowed:
-            return comparison.loss()
-        return comparison.shared_among(fusions)
+    def _decide(
+        self,
+        seed: Instruction,
+        proposals: Iterable[Proposal | Obstacle],
+        objection: Objection,
+        model: CostModel,
+        obstacles: dict[Instruction, Obstacle],
+    ) -> list[Fusion]:
+        """The fusions of the proposal that saves most, if any does not lose. `obstacles` gets the reasons."""
+        best: Comparison | None = None
+        reasons: dict[Instruction, Obstacle] = {}
+        for proposal in proposals:
+            if isinstance(proposal, Obstacle):
+                obstacles.setdefault(seed, proposal)
+                continue
+            if not (obstacle := next(filter(None, map(objection, proposal)), None)):
+                comparison = model.compare(list(map(self._scheduled, proposal)))
+                # Whoever asks for convolutions or for one kind of schedule wants to see those kernels.
+                if self.settings.forced_kind or proposal[0].region.windowed:
+                    return comparison.with_savings()
+                if not comparison.loses:
+                    best = comparison if not best or comparison.clearly_beats(best) else best
+                    if not comparison.may_gain_by_trimming:
+                        break
+                    continue
+                obstacle = comparison.loss()
+            reasons = {each: obstacle for candidate in proposal for each in (seed, *candidate.reductions)} | reasons
+        obstacles |= reasons
+        return best.with_savings() if best else []
 
     def _scheduled(self, candidate: Candidate) -> Fusion:
         region = self.settings.kernel_region(candidate.region)

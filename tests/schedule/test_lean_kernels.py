@@ -102,7 +102,7 @@ def test_only_a_row_near_the_limit_is_offered_both_ways():
     kernel = kernel_of(found)
     (launch,), (x,), (y,) = kernel.launches, kernel.operands, kernel.results
     assert [config.tile.columns == 32768 for config in launch.configs] == [True, False, False, False]
-    assert found.traffic == 2 * x.shape.bytes and may_overwrite(launch, x, y)
+    assert found.cost.traffic == 2 * x.shape.bytes and may_overwrite(launch, x, y)
     assert fused(jax.nn.softmax, X).schedule.alternative is None
 
 
