@@ -54,7 +54,7 @@ class Substitution:
         """
         before = len(self.plan.fusions)
         original = getattr(closed, "jaxpr", closed)
-        jaxpr = localize_scores(flatten(original, self._options), self._options, self._unfused)
+        jaxpr = self.prepared(original)
         equations = self._with_kernels(jaxpr, [self._within(equation) for equation in jaxpr.eqns])
         if len(self.plan.fusions) == before:
             return closed
@@ -62,6 +62,10 @@ class Substitution:
         fused = _with_buffer_reuse(with_storage_orders(fused), donated)
         self._record_compiled_schedules(fused)
         return fused if original is closed else jex.ClosedJaxpr(fused, closed.consts)
+
+    def prepared(self, jaxpr: jex.Jaxpr) -> jex.Jaxpr:
+        """Flat, and after the loop rewrites that let attention fuse."""
+        return localize_scores(flatten(jaxpr, self._options), self._options, self._unfused)
 
     def _unfused(self, jaxpr: jex.Jaxpr) -> set[jex.Var]:
         """The variables that XLA would still compute. Nothing is recorded."""

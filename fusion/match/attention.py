@@ -2,6 +2,7 @@
 
 from fusion.hlo import opcodes
 from fusion.hlo.ir import Instruction, past_converts, post_order
+from fusion.hlo.literals import splat_value
 from fusion.match.attention_kernels import AttentionKernels
 from fusion.match.builder import RegionBuilder
 from fusion.match.candidate import Proposal
@@ -48,7 +49,7 @@ def _dots_needed_elsewhere(scores: Scores) -> set[Instruction]:
 def _mixes_values(scores: Scores) -> bool:
     """A loss's gradient, `(softmax - labels) @ w.T` after `x @ w`, has the same outline, but brings no new array."""
     dots = [*scores.outer, *(reader for reader in scores.escapes.values() if reader.opcode == "dot")]
-    factors = set(map(past_converts, scores.inner[0].operands))
+    factors = set(map(_array_behind, scores.inner[0].operands))
 
     def is_shifted(dot: Instruction) -> bool:
         after_exponential = post_order(
@@ -57,9 +58,16 @@ def _mixes_values(scores: Scores) -> bool:
         return any(value in scores.wide and value.opcode in ("add", "subtract") for value in after_exponential)
 
     reads_other_arrays = any(
-        factors.isdisjoint(map(past_converts, dot.operands)) or not is_shifted(dot) for dot in dots
+        factors.isdisjoint(map(_array_behind, dot.operands)) or not is_shifted(dot) for dot in dots
     )
     return reads_other_arrays or (bool(dots) and len(scores.inner) > 1)
+
+
+def _array_behind(operand: Instruction) -> Instruction:
+    """Past converts, and past the mask with which a loop over chunks leaves rows out of a sum."""
+    operand = past_converts(operand)
+    is_masked = operand.opcode == "select" and splat_value(operand.operands[2]) == 0
+    return _array_behind(operand.operands[1]) if is_masked else operand
 
 
 def _objection_to_dots(scores: Scores) -> Obstacle | None:

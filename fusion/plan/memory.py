@@ -1,5 +1,7 @@
 """An estimate of which values reach memory, for the limit on their size."""
 
+from dataclasses import replace
+
 from fusion.hlo import opcodes
 from fusion.hlo.ir import Computation, Instruction, post_order
 from fusion.passes.simplify import simplify_computation
@@ -22,6 +24,7 @@ def stored_values(computation: Computation, settings: Settings | None) -> set[st
     if settings:
         for fusion in Planner(settings).add_computation(computation):
             operands = [by_name[name] for name in fusion.match.operands]
+            by_name |= {name: replace(by_name[like], name=name) for name, like in fusion.match.new_values.items()}
             kernel_operands |= {by_name[name]: operands for name in fusion.match.results}
     stored, readers = set(computation.results), dict[Instruction, int]()
     for value in reversed(list(post_order([computation.root], lambda i: kernel_operands.get(i, i.operands)))):

@@ -44,6 +44,12 @@ def test_no_product_is_repeated_or_computed_unasked(name, products):
         assert sum(each.opcode == "dot" for each in instructions(module)) == products
 
 
+def test_the_mask_of_an_overlapping_chunk_does_not_make_a_narrow_head_attention():
+    for report in reports(with_gradients(losses.plain), ARGUMENTS, 13 * WORDS * 2):
+        assert [entry.chunk_rows for entry in report.chunked] == [13]
+        assert [entry.compute_types for entry in report.fusions] == [[]]
+
+
 def test_the_weight_gradient_accumulates_in_f32():
     for module in lowerings(with_gradients(losses.plain), LIMIT):
         [loop] = [each for each in instructions(module) if each.opcode == "while"]
@@ -73,6 +79,18 @@ def test_neither_an_upcast_in_a_kernel_nor_a_weight_counts():
     for limit, chunks in ((16 * WORDS * 2, []), (4 * WORDS * 2, [4])):
         for report in reports(step, (x, head.astype(np.float32), *rest), limit):
             assert ([entry.chunks for entry in report.chunked], report.oversized) == (chunks, [])
+
+
+def test_the_scores_of_attention_that_fuses_do_not_count():
+    def loss(x, head, labels, weights):
+        def layer(x, factor):
+            return x + jax.nn.dot_product_attention(*[(x * factor)[:, :, None]] * 3, is_causal=True)[:, :, 0], None
+
+        return losses.plain(jax.lax.scan(layer, x, head[:2, 0])[0], head, labels, weights)
+
+    for report in reports(with_gradients(loss), large(2, 1024, 64, 2048), 2**21):
+        assert ([entry.shape for entry in report.chunked], report.oversized) == ([[2, 1024, 2048]], [])
+        assert "attention-backward" in {entry.pattern for entry in report.fusions}
 
 
 def test_as_many_tokens_as_the_head_is_wide():

@@ -14,7 +14,7 @@ from fusion.jax_api.chunks.loop_call import LoopCall, mesh_axes
 from fusion.jax_api.chunks.primitives import describe, without_split
 from fusion.jax_api.flatten import flatten
 from fusion.jax_api.options import Options
-from fusion.jax_api.substitute import in_order, with_bodies
+from fusion.jax_api.substitute import Substitution, in_order, with_bodies
 from fusion.jax_api.translate import Translation
 from fusion.passes.chunks.findings import Findings
 from fusion.passes.chunks.loop import Loop
@@ -37,7 +37,10 @@ class Chunking:
     def apply(self, closed: Any) -> Any:
         """Takes an open or a closed jaxpr, and returns the same object if it needs no loop."""
         before, original = len(self.findings.chunked), getattr(closed, "jaxpr", closed)
-        jaxpr = flatten(original, self._options)
+        if self._settings and self.findings.limit:  # the scores of attention that fuses are not stacked by a scan
+            jaxpr = Substitution(self._options, self._devices).prepared(original)
+        else:
+            jaxpr = flatten(original, self._options)
         equations = [part for equation in jaxpr.eqns for part in without_split(with_bodies(equation, self.apply))]
         jaxpr = self._with_loops(jaxpr.replace(eqns=equations))
         if len(self.findings.chunked) == before:
@@ -46,7 +49,8 @@ class Chunking:
 
     def _with_loops(self, jaxpr: jex.Jaxpr) -> jex.Jaxpr:
         limit = self.findings.limit or NOTABLE_BYTES
-        avals: list[Any] = [variable.aval for equation in jaxpr.eqns for variable in equation.outvars]
+        candidates = (each for each in jaxpr.eqns if self.findings.limit or each.primitive.name == "dot_general")
+        avals: list[Any] = [variable.aval for equation in candidates for variable in equation.outvars]
         if not (large := [aval for aval in avals if _bytes(aval) > limit]):
             return jaxpr
         is_automatic = not any(aval.sharding.mesh.explicit_axes or aval.sharding.mesh.manual_axes for aval in large)

@@ -40,7 +40,8 @@ class Chunker:
 
     def apply(self, computation: Computation) -> tuple[Computation, dict[str, Loop]]:
         self._loops = {}
-        if not any(self._bytes(each) > self.limit for each in computation.instructions):
+        candidates = (each for each in computation.instructions if self.findings.limit or each.opcode == "dot")
+        if not any(self._bytes(each) > self.limit for each in candidates):
             return computation, {}
         if self.findings.limit is None:
             self._note_logits(Graph(computation))
