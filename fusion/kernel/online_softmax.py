@@ -6,13 +6,13 @@ import sys
 from collections.abc import Mapping, Sequence
 from functools import reduce
 
-from fusion.hlo.ir import Instruction, past_views
+from fusion.hlo.ir import Instruction, past_views, post_order
 from fusion.hlo.literals import splat_value
 from fusion.kernel.accumulators import LEAST_SAFE_SUM, Accumulator, Component, Join, State, Total, added, is_finite
 from fusion.kernel.blocks import Block, Rows
 from fusion.kernel.expressions import FALSE, TRUE, Expression, Variable, apply, constant, convert, reduce_tile, select
 from fusion.kernel.frame import LOG2_E, all_of, exponential, identity
-from fusion.schedule.contractions import Contraction
+from fusion.schedule.loops import LoopPlan
 from fusion.schedule.online import peel_scale
 from fusion.schedule.reductions import OnlineSum, Reduction
 
@@ -35,9 +35,8 @@ class OnlineSoftmax(Accumulator):
     A cross-entropy adds `Σ w·(x - m)`, and the `Σ w` that it takes to move that to another `m`.
     """
 
-    def __init__(
-        self, maximum: Reduction, sums: Sequence[OnlineSum], contractions: Mapping[Instruction, Contraction]
-    ) -> None:
+    def __init__(self, maximum: Reduction, sums: Sequence[OnlineSum], plan: LoopPlan) -> None:
+        contractions = plan.contractions
         self._maximum, self._dots = maximum, {each: contractions.get(each.instruction) for each in sums}
         self._max = Component(maximum.instruction, "running", identity(maximum.instruction))
         self._totals = {
@@ -52,7 +51,10 @@ class OnlineSoftmax(Accumulator):
             for each, dot in self._dots.items()
             if each.is_exponential
         )
-        self._folds_scale = self._is_fast and _scaled_dot(maximum.summand) is not None
+        # Folded, the largest term is not quite 1. A kernel that loads the max makes it 1, and the sum has to agree.
+        self._folds_scale = (
+            self._is_fast and _scaled_dot(maximum.summand) is not None and not _is_stored(maximum.instruction, plan)
+        )
         super().__init__([maximum, *sums], [self._max, *self._totals.values(), *self._weights.values()])
 
     def update(self, state: Mapping[Component, Variable], block: Block) -> None:
@@ -187,6 +189,15 @@ def _scaled_dot(scores: Instruction) -> tuple[Instruction, float, list[tuple[Ins
         else:
             return None
     return (scores, scale, masks) if scores.shape.dtype == "f32" else None
+
+
+def _is_stored(maximum: Instruction, plan: LoopPlan) -> bool:
+    """Whether a result is made of it and of no other reduction."""
+    cones = (
+        post_order([result], lambda value: () if value in plan.reductions else value.operands)
+        for result in plan.region.body.results
+    )
+    return any([value for value in cone if value in plan.reductions] == [maximum] for cone in cones)
 
 
 def _finite(running_max: Expression) -> Expression:

@@ -169,7 +169,7 @@ def accumulators_for(schedule: Schedule, sweep: Sweep) -> list[Accumulator]:
     online = [each for each in sweep.reductions if isinstance(each, OnlineSum)]
     for reduction in sweep.reductions:
         if followers := [each for each in online if each.running_max is reduction.instruction]:
-            accumulators.append(OnlineSoftmax(reduction, followers, schedule.loops.contractions))
+            accumulators.append(OnlineSoftmax(reduction, followers, schedule.loops))
         elif isinstance(reduction, CentredSquares):
             accumulators.append(Welford(reduction))
         elif isinstance(reduction, ArgExtremum):

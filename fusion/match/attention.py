@@ -1,6 +1,6 @@
 """Attention: a softmax whose rows one dot produces, with all the kernels that keep its scores out of memory."""
 
-from fusion.hlo import opcodes
+from fusion.hlo import opcodes, reducers
 from fusion.hlo.ir import Instruction, past_converts, post_order
 from fusion.hlo.literals import splat_value
 from fusion.match.attention_kernels import AttentionKernels
@@ -33,7 +33,10 @@ def match_attention(rows: RegionBuilder, roles: Roles) -> Proposal | Obstacle | 
         scores = Scores(first, statistics, space, roles, shared)
     if not _mixes_values(scores):
         return None
-    return _objection_to_dots(scores) or _kernels(scores)
+    found = _objection_to_dots(scores) or _kernels(scores)
+    # The gradient of a norm can have a GELU's exponential between two dots. That is no attention that we missed.
+    is_softmax = any(reducers.combiner(each) == "maximum" or _sums_exponentials(each) for each in scores.statistics)
+    return found if is_softmax or not isinstance(found, Obstacle) else None
 
 
 def _dots_needed_elsewhere(scores: Scores) -> set[Instruction]:
@@ -102,6 +105,10 @@ def _kernels(scores: Scores) -> Proposal | Obstacle:
         reason = f"{test.name} compares the scores with their max, and recomputed scores might differ in the last bit"
         return Obstacle(RemarkCode.USED_ELSEWHERE, reason, test)
     return kernels.proposal()
+
+
+def _sums_exponentials(reduce: Instruction) -> bool:
+    return _is_exponential(past_converts(reduce.operands[0]))
 
 
 def _is_exponential(instruction: Instruction) -> bool:

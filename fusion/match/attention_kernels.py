@@ -162,7 +162,12 @@ class AttentionKernels:
         outputs = [value for value in forward.members if value in scores.outer and not forward.is_backward]
         with_dots = [group for group in others if any(map(scores.outer.__contains__, group.members))]
         statistics = (value for group in with_dots for value in group.members if value in scores.statistics)
-        return list(filter(None, (output_sum(scores, statistic, outputs) for statistic in statistics)))
+        found = {statistic: output_sum(scores, statistic, outputs) for statistic in statistics}
+        # Along a row, dS cancels only if its statistic is summed from the same terms. A learned scalar needs that.
+        reduces = (value for group in others for value in group.members if value.opcode == "reduce")
+        if any(extent(scores.maps[value], COLUMN) == 1 and not found.get(value) for value in reduces):
+            return []
+        return list(filter(None, found.values()))
 
     def _kernel(self, group: _Group, later: list[Instruction], sums: list[OutputSum]) -> _Kernel:
         scores, kernel = self._scores, _Kernel(self._scores, later)

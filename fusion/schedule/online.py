@@ -63,7 +63,13 @@ class OnlineForms:
         is_own_max = past_views(running_max.operands[0]) is past_views(values)
         if core.opcode == "subtract" and (passed or not is_own_max or written.instruction.opcode == "dot"):
             return None  # differences from any other max could cancel
-        deferred = tuple(step for step in steps if any(self._level[other] > sweep for other in step.others))
+        # A dot leaves constant factors, such as dropout's, for the end too. Its largest weight, 1, then rounds exactly.
+        deferred = tuple(
+            step
+            for step in steps
+            if any(self._level[other] > sweep for other in step.others)
+            or (written.instruction.opcode == "dot" and _is_constant_factor(step))
+        )
         weights = [other for step in steps if step not in deferred for other in step.others]
         return OnlineSum(
             written.instruction,
@@ -159,6 +165,10 @@ def arg_extremum(written: Reduction) -> ArgExtremum | None:
         return None
     is_neutral = splat_value(chosen.operands[2]) == reducers.neutral_value("minimum", least.shape.dtype)
     return ArgExtremum(least, chosen, (values, chosen.operands[1]), (), extremum) if is_neutral else None
+
+
+def _is_constant_factor(step: Step) -> bool:
+    return step.instruction.opcode in ("multiply", "divide") and all(map(splat_value, step.others))
 
 
 def _masks_to_zero(step: Step) -> bool:

@@ -113,9 +113,15 @@ def test_a_stack_that_is_a_result_stays():
         assert crossing(module) == {"bf16"}
 
 
-@pytest.mark.parametrize("model", [looped.gated, looped.with_sorted_bias])
-def test_what_would_gain_nothing_is_left_alone(model):
-    module, (flat, rewritten, _) = module_of(trained(model), arguments()), jaxprs_of(trained(model), arguments())
+def test_scores_that_would_cost_as_much_to_recompute_stay_stacked():
+    step = trained(looped.with_sorted_bias)
+    for module in rewritten_both_ways(step, arguments()):
+        assert len(instructions(module, "dot")) == len(instructions(module_of(step, arguments()), "dot"))
+
+
+def test_a_look_alike_is_left_alone():
+    step = trained(looped.gated)
+    module, (flat, rewritten, _) = module_of(step, arguments()), jaxprs_of(step, arguments())
     assert crossing(module)
     assert localized(module) is module
     assert rewritten is flat
@@ -172,6 +178,12 @@ def patterns_both_ways(step, args, **options):
 def test_both_directions_then_fuse():
     for patterns in patterns_both_ways(STEPS["plain"], arguments()):
         assert patterns == ["attention", "attention-backward", "attention-backward"]
+
+
+def test_scores_that_are_recomputed_need_no_chunks():
+    scores = looped.BATCH * looped.HEADS * QUERIES * KEYS * 4
+    report = fusion.jit(STEPS["plain"], max_intermediate_bytes=scores - 1).explain(*arguments())
+    assert [entry.pattern for entry in report.fusions] == ["attention", "attention-backward", "attention-backward"]
 
 
 def test_only_the_loop_whose_attention_fuses_is_rewritten():

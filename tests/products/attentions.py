@@ -10,6 +10,8 @@ import numpy as np
 from jax import lax, nn
 
 f32, bf16, f16 = jnp.float32, jnp.bfloat16, jnp.float16
+# With what each multiplies in: gfx90a has no TF32.
+SETTINGS = {"bf16": (bf16, "sm_90"), "f16": (f16, "sm_80"), "tf32": (f32, "gfx942"), "f32": (f32, "gfx90a")}
 
 
 class Program(NamedTuple):

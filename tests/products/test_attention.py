@@ -15,14 +15,21 @@ from fusion.schedule.tiling import Kind
 from fusion.verify.verify import verify_plan
 from tests.jax_api.support import interpreted, normal
 from tests.kernels import run_fused
-from tests.products.attentions import PROGRAMS, Program, attend, bf16, causal, f16, f32, heads, masked, positions
+from tests.products.attentions import (
+    PROGRAMS,
+    SETTINGS,
+    Program,
+    attend,
+    bf16,
+    causal,
+    f16,
+    f32,
+    heads,
+    masked,
+    positions,
+)
 from tests.products.checks import module_of, plan_of, worst_share
-
-# With what each multiplies in: gfx90a has no TF32.
-SETTINGS = {"bf16": (bf16, "sm_90"), "f16": (f16, "sm_80"), "tf32": (f32, "gfx942"), "f32": (f32, "gfx90a")}
-
-# Batch, key heads, heads of a group, queries, two axes of keys, and the heads of keys and of values.
-AXES = dict(zip("bhgqkKdw", [(1, 2, 3), (1, 2), (1, 3), (1, 5, 33), (2, 41), (1, 3), (2, 19), (1, 4, 17)], strict=True))
+from tests.products.random_attentions import random_axes, random_mask
 
 
 def pytest_generate_tests(metafunc):
@@ -46,36 +53,6 @@ def test_a_spelling_becomes_one_kernel_and_meets_the_numerics_rule(name, setting
     assert worst_share(fused(*arguments), module, arguments, device) <= 1
 
 
-def random_mask(chooser):
-    """Comparisons of arithmetic on positions, joined by logic."""
-
-    def number(depth):
-        if not depth:
-            constant = chooser.randrange(-40, 260)
-            return chooser.choice(
-                [lambda q, k: q, lambda q, k: k, lambda q, k: q - k, lambda q, k: jnp.int32(constant)]
-            )
-        a, b, n = number(depth - 1), number(chooser.randrange(depth)), chooser.choice([2, 37, 64])
-        binary = chooser.choice([jnp.add, jnp.subtract, jnp.subtract, jnp.maximum, jnp.minimum, jnp.multiply])
-        unary = chooser.choice(
-            [abs, jnp.negative, lambda x: x // n, lambda x: x % n, lambda x: x * 0.3, lambda x: x.astype(jnp.int8)]
-        )
-        return chooser.choice([lambda q, k: binary(a(q, k), b(q, k)), lambda q, k: unary(a(q, k))])
-
-    def condition(depth):
-        if not depth:
-            compare = chooser.choice(
-                [jnp.less, jnp.less_equal, jnp.greater, jnp.greater_equal, jnp.equal, jnp.not_equal]
-            )
-            a, b = number(chooser.randrange(3)), number(chooser.randrange(2))
-            return lambda q, k: compare(a(q, k), b(q, k))
-        a, b, c = (condition(chooser.randrange(depth)) for _ in range(3))
-        join = chooser.choice([lambda x, y, _: x & y, lambda x, y, _: x | y, lambda x, y, _: x & ~y, jnp.where])
-        return lambda q, k: join(a(q, k), b(q, k), c(q, k))
-
-    return condition(chooser.randrange(3))
-
-
 def test_skipping_changes_no_value_under_a_random_mask(seed):
     chooser = random.Random(seed)
     function = masked(random_mask(chooser), chooser.choice([-1e9, -1e30, -np.inf]))
@@ -87,29 +64,8 @@ def test_skipping_changes_no_value_under_a_random_mask(seed):
 
 
 def test_axes_in_a_random_order(seed):
-    chooser = random.Random(seed)
-    sizes = {axis: chooser.choice(choices) for axis, choices in AXES.items()}
-
-    def shuffled(always, maybe=""):
-        axes = [*always, *(axis for axis in maybe if chooser.random() < 0.7)]
-        return "".join(chooser.sample(axes, len(axes)))
-
-    q, k, v = shuffled("qdg", "bh"), shuffled("kKdb", "h"), shuffled("kKwb", "h")
-    rows = "qgb" + "h" * ("h" in q + k)
-    scores, bias = shuffled(rows + "kK"), shuffled("k", rows)
-    result = shuffled(rows + "w")
-    v = v if "h" in rows else v.replace("h", "")
-
-    def function(queries, keys, values, added):
-        spread = jnp.expand_dims(
-            jnp.einsum(f"{bias}->{''.join(a for a in scores if a in bias)}", added),
-            [place for place, axis in enumerate(scores) if axis not in bias],
-        )
-        logits = jnp.einsum(f"{q},{k}->{scores}", queries, keys) + spread
-        weights = nn.softmax(logits, (scores.index("k"), scores.index("K")))
-        return jnp.einsum(f"{scores},{v}->{result}", weights, values).reshape(-1)
-
-    arguments = Program(function, [[sizes[axis] for axis in each] for each in (q, k, v, bias)]).arguments(f32)
+    program = random_axes(random.Random(seed))
+    function, arguments = program.function, program.arguments(f32)
     fused = interpreted(function, device="gfx90a")
     assert [entry.pattern for entry in fused.explain(*arguments).fusions] == ["attention"]
     assert worst_share(fused(*arguments), module_of(function, *arguments), arguments, "gfx90a") <= 1
@@ -146,6 +102,34 @@ def test_a_window_of_constant_positions_is_skipped_too():
         return attend(q, k, v, lambda s: jnp.where(abs(places[:, None] - places) <= 64, s, -1e9))
 
     assert share_of_keys_loaded(windowed, 1024, np.arange(1024, dtype=np.int32)) <= 0.25
+
+
+@pytest.mark.parametrize("fill", [-1e9, float(np.finfo(np.float32).min), -np.inf])
+def test_the_padded_queries_of_a_batch_do_not_take_the_rare_path(fill):
+    """They see no key. A finite fill gives them the mean of the values, for which the hidden keys are read once."""
+
+    def padded(q, k, v, is_real):
+        return attend(q, k, v, lambda s: jnp.where(is_real[:, None] & is_real, s, fill))
+
+    arguments = [*Program(padded, heads(64, 512, count=1)).arguments(bf16), np.arange(512) < 40]
+    arguments[0] = np.tile(arguments[0], (1, 1, 8, 1))
+    run = run_fused(module_of(padded, *arguments), arguments)
+    (keys,) = (count for buffer, count in run.loads.items() if buffer.name == "k_ptr")
+    blocks = 512 // run.plan.fusions[0].schedule.tiles[0].rows * 8
+    assert keys // (64 * 16) == (1 if fill == -np.inf else blocks)
+    assert worst_share(run.results, module_of(padded, *arguments), arguments) <= 1
+
+
+@pytest.mark.parametrize("size", [30, 300, 3e3, 1e7])
+def test_large_scores_keep_their_digits_when_the_scale_is_folded(size):
+    """All the scores of a row lie near `size`, so that many keys have weight."""
+
+    def scaled(q, k, v):
+        return nn.softmax(jnp.einsum("bhqd,bhkd->bhqk", q, k, preferred_element_type=f32) * 0.3).astype(bf16) @ v
+
+    q, k, v = arguments = Program(scaled, heads(64, 128, count=1)).arguments(bf16)
+    q[..., 0], k[..., 0] = size, 3.25
+    assert worst_share(interpreted(scaled)(q, k, v), module_of(scaled, *arguments), arguments) <= 1
 
 
 def test_a_fill_above_the_limit_hides_nothing():

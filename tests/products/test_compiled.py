@@ -20,12 +20,14 @@ from fusion.verify.verify import verify_plan
 from tests.jax_api.sharded_cases import BOTH, mesh_of
 from tests.jax_api.support import collectives, triton_calls
 from tests.kernels import kernel_of
-from tests.products.attentions import PROGRAMS, attend, bf16, f16, f32
+from tests.products.attentions import PROGRAMS, Program, attend, bf16, f16, f32
 from tests.products.checks import compiled_kernels, plan_of
 from tests.products.convolutions import convolve, layer, with_gradients
+from tests.products.gradients import trained
 
 Array = jax.ShapeDtypeStruct
 CAUSAL = partial(nn.dot_product_attention, is_causal=True)
+STEP = trained(Program(CAUSAL, [()] * 3))
 TF32 = re.compile(r"mma\S*\.tf32|v_mfma\w+xf32")
 LAYER = Array((32, 28, 28, 256), f32), Array((3, 3, 8, 256), f32), Array((256,), f32)
 
@@ -44,6 +46,29 @@ def test_causal_attention_on_sm_90(dtype, length, head, exhaustive):
     plan = plan_of(CAUSAL, *[Array((4, length, 16, head), dtype)] * 3)
     for compiled in compiled_kernels(plan, every_config=exhaustive and head == 128):
         assert "wgmma.mma_async" in compiled.assembly and "cp.async.cg" in compiled.assembly
+        assert compiled.spilled_bytes == 0 and fits(compiled, plan)
+
+
+def step_plan(length, head, dtype=bf16, device="sm_90"):
+    return plan_of(STEP, *[Array((4, length, 16, head), dtype)] * 4, device=device)
+
+
+@pytest.mark.parametrize(("dtype", "head"), [(bf16, 128), (f16, 64), (bf16, 64), (f16, 128)])
+def test_the_backward_pass_on_sm_90(dtype, head, exhaustive):
+    if not exhaustive and (dtype, head) != (bf16, 128):
+        pytest.skip("needs --exhaustive")
+    plan = step_plan(4096, head, dtype)
+    assert len(plan.fusions) == 3
+    for compiled in compiled_kernels(plan, every_config=exhaustive):
+        assert "wgmma.mma_async" in compiled.assembly and compiled.spilled_bytes == 0 and fits(compiled, plan)
+
+
+@pytest.mark.parametrize(("device", "head"), [("sm_86", 256), ("sm_80", 128), ("gfx942", 128)])
+def test_the_backward_pass_fits_other_devices(device, head, exhaustive):
+    if not exhaustive and device != "sm_86":
+        pytest.skip("needs --exhaustive")
+    plan = step_plan(4096, head, device=device)
+    for compiled in compiled_kernels(plan, every_config=exhaustive):
         assert compiled.spilled_bytes == 0 and fits(compiled, plan)
 
 
@@ -143,3 +168,13 @@ def test_the_library_call_on_sharded_batch_or_heads_adds_no_collective(spec, kin
         compiled = fusion.jit(CAUSAL, device="h100", strict=True).lower(q, k, k).compile()
     (call,) = triton_calls(compiled)
     assert not collectives(compiled) and call.shape.size == np.prod(q.shape) // 4
+
+
+@pytest.mark.offline_gpu
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_gradients_on_sharded_batch_and_heads_add_no_collective(kind):
+    mesh, spec = mesh_of(absent_h100s(4), kind), P("a", None, "b")
+    q, k = (Array((4, 64, heads, 16), bf16, sharding=NamedSharding(mesh, spec)) for heads in (8, 4))
+    with jax.set_mesh(mesh):
+        compiled = fusion.jit(STEP, device="h100", strict=True).lower(q, k, k, q).compile()
+    assert len(triton_calls(compiled)) == 3 and not collectives(compiled)
