@@ -144,7 +144,7 @@ class Stages:
         stages, known = [], set(self._spanning)
         for outputs in filter(None, outputs_by_stage):
             # The first reduction of a kernel says which axis it loops over.
-            outputs.sort(key=lambda each: each not in self._spanning or self._region.is_partial(each))
+            outputs.sort(key=lambda each: self._region.is_partial(_unrounded(each)))
             stages.append(self._stage(outputs, known))
             known |= {each for each in outputs if each.shape.bytes < sum(x.shape.bytes for x in self._read([each]))}
         return stages

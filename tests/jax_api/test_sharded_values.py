@@ -16,6 +16,7 @@ from tests.jax_api.sharded_cases import AUTOMATIC_CASES, BOTH, CASES, SCALE, G, 
 from tests.jax_api.support import (
     assert_same,
     collectives,
+    cross_entropy,
     interpreted,
     normal,
     rms_norm,
@@ -91,6 +92,23 @@ def test_shards_of_unequal_size(spec, devices, gpu_route):
     g, x, scale = normal(7, 13), normal(7, 13, seed=1), normal(13)
     everywhere = NamedSharding(sharding.mesh, P())
     assert_same(interpreted(constrained, in_shardings=everywhere)(g, x, scale), jax.jit(function)(g + 1, x + 1, scale))
+    assert gpu_route
+
+
+@pytest.mark.parametrize("words", [5, 13])  # of 5, the last device has none
+def test_a_vocabulary_in_shards_of_unequal_size(words, devices, gpu_route):
+    columns = NamedSharding(mesh_of(devices, AxisType.Auto), P(None, BOTH))
+
+    def function(x, labels):
+        return jax.value_and_grad(cross_entropy)(x, labels), x.argmax(-1)
+
+    def constrained(x, labels):
+        return function(jax.lax.with_sharding_constraint(x - 9, columns), labels)
+
+    x, labels = normal(words, words), np.arange(words)
+    fused = interpreted(constrained, in_shardings=NamedSharding(columns.mesh, P()))
+    assert_same(fused(x, labels), jax.jit(function)(x - 9, labels))
+    assert gpu_route == [words, words]
 
 
 def test_keys_in_shards_of_unequal_size(devices, gpu_route):
