@@ -9,7 +9,7 @@ from fusion.match.candidate import Proposal
 from fusion.match.remarks import Obstacle, RemarkCode
 from fusion.match.roles import Roles
 from fusion.match.scores import LARGEST_HEAD, Scores, dots_behind, queries_per_key
-from fusion.match.shift_invariance import tests_for_the_max, vanishing_terms
+from fusion.match.shift_invariance import remove_tests, tests_for_the_max
 from fusion.target.products import sum_length
 
 
@@ -99,7 +99,7 @@ def _objection_to_dots(scores: Scores) -> Obstacle | None:
 
 def _kernels(scores: Scores) -> Proposal | Obstacle:
     tests = tests_for_the_max(scores)
-    dropped = scores.keep_only(vanishing_terms(scores))
+    dropped = remove_tests(scores)
     kernels = AttentionKernels(scores, dropped)
     if kernels.has_backward_pass and (test := next((each for each in tests if each not in dropped), None)):
         reason = f"{test.name} compares the scores with their max, and recomputed scores might differ in the last bit"

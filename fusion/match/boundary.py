@@ -78,7 +78,8 @@ class Boundary:
         maps: dict[str, AxisMap] = {}
         operands: list[str] = []
         covered: dict[Instruction, None] = {}
-        for use in sorted(self.trace(results), key=lambda use: self.graph.position[use[0]]):
+        in_order = sorted(self.trace(results), key=lambda use: self.graph.position[use[0]])
+        for use in self.trace(in_order):  # a use whose operands were replaced may need a later instruction
             instruction, axis_map = use
             if (read := self.inputs_of(use)) is None:
                 copy = builder.parameter(len(operands), instruction.shape, instruction.name)

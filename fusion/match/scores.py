@@ -1,7 +1,7 @@
 """Everything that is computed from attention's scores, forward and backward."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 
 from fusion.hlo import dtypes, opcodes, reducers
 from fusion.hlo.dots import sides
@@ -137,20 +137,6 @@ class Scores:
             ]
 
         return set(post_order((dot for dot in self.inner if dot not in in_exponents), readers))
-
-    def keep_only(self, kept_terms: Mapping[Instruction, Use]) -> set[Instruction]:
-        """Let some wide sums stand for one of their terms. Returns the instructions that only the others need."""
-        dropped: set[Instruction] = set()
-        pending = [operand for total in kept_terms for operand in total.operands]
-        self.decided |= {self.use_of(total): [use] for total, use in kept_terms.items()}
-        while pending:
-            value = pending.pop()
-            readers = (u for u in self._graph.users[value] if u not in kept_terms or kept_terms[u][0] is value)
-            is_removable = value.opcode in opcodes.ELEMENTWISE | opcodes.VIEWS or value in self.statistics
-            if is_removable and value not in dropped and value is not self._graph.root and dropped.issuperset(readers):
-                dropped.add(value)
-                pending += value.operands
-        return dropped
 
     def _follow(self, value: Instruction) -> None:
         axis_map = self.maps[value]

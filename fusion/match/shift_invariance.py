@@ -1,19 +1,21 @@
 """Finding the gradient through a softmax's max, which is zero if the result does not depend on that shift.
 
 Without `stop_gradient`, JAX routes a cotangent to the scores that equal their row's max. A kernel that recomputes the
-scores might find none that does, and would divide by a count of 0. So the term has to go, and it may go only if it is
-zero as a rational function of its inputs. That is tested at random points of a large prime field, on a few columns:
-by the Schwartz-Zippel lemma, a function that is not zero passes with a chance of about 1e-50.
+scores might find none that does, and would divide by a count of 0. So the test has to go, and it may go only if the
+term is zero as a rational function of its inputs. That is tried at random points of a large prime field, on a few
+columns: by the Schwartz-Zippel lemma, a function that is not zero passes with a chance of about 1e-50.
 """
 
 import math
 import random
+from collections.abc import Mapping
 from fractions import Fraction
 from functools import reduce
 
 from fusion.hlo import dtypes, opcodes, reducers
 from fusion.hlo.ir import Instruction, past_converts, post_order
 from fusion.hlo.literals import splat_value
+from fusion.hlo.softmax_sums import is_softmax_sum
 from fusion.match.roles import Use, elementwise_uses
 from fusion.match.scores import Scores
 from fusion.region.axes import ROW, AxisMap, axis_sizes, before_view, laid_over
@@ -31,7 +33,41 @@ def tests_for_the_max(scores: Scores) -> list[Instruction]:
     return [test for test in tests if not maxima.isdisjoint(map(past_converts, test.operands))]
 
 
-def vanishing_terms(scores: Scores) -> dict[Instruction, Use]:
+def remove_tests(scores: Scores) -> set[Instruction]:
+    """Make the scores do without the tests for the max that they can. Returns the instructions that nothing needs now.
+
+    As written, the term also cancels the rounding errors that a row has in common. It keeps doing so if the softmax's
+    own weights spread it, in place of the test. Where those may all be zero, the term is dropped.
+    """
+    terms = _vanishing_terms(scores)
+    dropped, users = _needed_only_by(terms, scores), scores.roles.graph.users
+    tests = [test for test in tests_for_the_max(scores) if test in dropped]
+    sums = (past_converts(total.operands[0]) for total in scores.statistics if is_softmax_sum(total))
+    weights = [value for value in sums if value.opcode in opcodes.EXPONENTIALS]
+    if len(tests) == len(weights) == 1 and [user.opcode for user in users[tests[0]]] == ["convert"]:
+        (indicator,) = users[tests[0]]
+        if scores.maps[indicator] == scores.maps[weights[0]] and indicator.shape.dtype in dtypes.FLOATS:
+            scores.decided[scores.use_of(indicator)] = [scores.use_of(weights[0])]
+            return set(tests)
+    scores.decided |= {scores.use_of(total): [kept] for total, kept in terms.items()}
+    return dropped
+
+
+def _needed_only_by(kept_terms: Mapping[Instruction, Use], scores: Scores) -> set[Instruction]:
+    """The instructions that only the other terms of these sums need."""
+    graph, dropped = scores.roles.graph, set[Instruction]()
+    pending = [operand for total in kept_terms for operand in total.operands]
+    while pending:
+        value = pending.pop()
+        readers = (u for u in graph.users[value] if u not in kept_terms or kept_terms[u][0] is value)
+        is_removable = value.opcode in opcodes.ELEMENTWISE | opcodes.VIEWS or value in scores.statistics
+        if is_removable and value not in dropped and value is not graph.root and dropped.issuperset(readers):
+            dropped.add(value)
+            pending += value.operands
+    return dropped
+
+
+def _vanishing_terms(scores: Scores) -> dict[Instruction, Use]:
     """For each wide sum that adds such a term and nothing with it, its other operand."""
     if not (tests := tests_for_the_max(scores)):
         return {}

@@ -126,10 +126,7 @@ def test_rows(check, name, what):
 
 
 @pytest.mark.parametrize(("dtype", "ulps"), [(np.float32, 20), (jnp.bfloat16, 2)])
-def test_attention(request, check, name, what, dtype, ulps):
-    if (name, what, dtype) == ("attention, normalised last", "gradients", jnp.bfloat16):
-        reason = "the gradient through the max is dropped, though as written it cancels a rounding to bf16"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
+def test_attention(check, name, what, dtype, ulps):
     with jax.default_matmul_precision("highest"):
         program = check(ATTENTIONS[name], HEADS, dtype, what, ulps)
     assert program.patterns == ["attention"] or what == "gradients"
