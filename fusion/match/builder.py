@@ -72,6 +72,8 @@ class RegionBuilder:
         return producer.opcode == "reduce" or self._roles.pays_to_absorb(producer)
 
     def _try_producer(self, producer: Instruction, axis_map: AxisMap) -> None:
+        if depth_of(axis_map):  # behind a slice of one element it covers all rows, but is still only a part
+            return
         if producer.opcode == "reduce":
             operand, init = producer.operands
             if not self.space.is_per_row(axis_map):
@@ -99,7 +101,9 @@ class RegionBuilder:
         if not self._roles.is_available(consumer):
             return self._roles.obstacle(consumer) if consumer.opcode in opcodes.ELEMENTWISE else None
         operand_map = axes.close(open_map, self.space.columns)
-        if operand_map is None or not (self.space.is_full(operand_map) or self.space.is_per_row(operand_map)):
+        if operand_map is None or depth_of(operand_map):
+            return axis_mismatch(consumer)
+        if not (self.space.is_full(operand_map) or self.space.is_per_row(operand_map)):
             return axis_mismatch(consumer)
         if consumer.opcode == "reduce":
             return self._try_reduction(consumer, operand_map) if self.space.is_full(operand_map) else None

@@ -67,6 +67,12 @@ def test_rows_that_a_slice_drops_cannot_spoil_a_sum():
     assert np.isfinite(total).all()
 
 
+def test_a_shift_that_leaves_one_token_of_each_sequence_fuses_without_a_limit(launches):
+    function, arguments = with_gradients(losses.language_model, has_aux=True), losses.arguments(5, 2)
+    assert_within_the_rule(chunked(function, None, interpret=True)(*arguments), references(function, arguments))
+    assert launches
+
+
 @pytest.mark.parametrize(("batch", "length"), [(1, 37), (37, 2)])
 def test_a_single_sequence_and_single_rows_of_each(batch, length):
     function = with_gradients(losses.language_model, has_aux=True)
