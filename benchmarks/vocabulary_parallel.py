@@ -1,8 +1,10 @@
 """A loss and its gradient, with the words divided among four H100s: `python -m benchmarks.vocabulary_parallel`.
 
+With `--steps`, also the pre-training step, with FSDP and with tensor parallelism; that takes minutes.
 Every figure is for one device, and is counted from XLA:GPU's compile. No GPU has to be attached.
 """
 
+import argparse
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -14,11 +16,17 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 import fusion
 from benchmarks import tables
+from benchmarks.models import STEPS
 from fusion.bench.absent_gpu import absent_h100s
 from fusion.bench.xla_traffic import bytes_moved, launched
 from fusion.hlo import opcodes
 
 TOKENS, WORDS, MOST_TRAFFIC = 8192, 131072, 0.8
+# The dimension of each weight that the devices divide, and that of the batch. The layers' weights are stacked.
+LAYOUTS: dict[str, tuple[dict[str, int], int | None]] = {
+    "FSDP": ({"embedding": 0, "q": 1, "k": 1, "v": 1, "out": 1, "gate": 1, "up": 1, "down": 1}, 0),
+    "tensor parallelism": ({"embedding": 0, "q": 2, "k": 2, "v": 2, "out": 1, "gate": 2, "up": 2, "down": 1}, None),
+}
 
 
 class Counts(NamedTuple):
@@ -44,6 +52,19 @@ def compiled(jit: Callable[..., Any], kind: AxisType, tokens: int = TOKENS, word
         return jit(jax.value_and_grad(loss), donate_argnums=0).lower(logits, labels).compile()
 
 
+def compiled_step(jit: Callable[..., Any], layout: str) -> Any:
+    mesh, (of_weights, of_batch), step = Mesh(absent_h100s(4), ("devices",)), LAYOUTS[layout], STEPS[0]
+
+    def divided(dimension: int | None) -> NamedSharding:
+        return NamedSharding(mesh, PartitionSpec(*([] if dimension is None else [None] * dimension + ["devices"])))
+
+    weights = jax.tree.map_with_path(lambda path, _: divided(of_weights.get(path[-1].key)), step.arguments[0])
+    inputs, outputs = (weights,) * 3 + (divided(of_batch),) * 3, (weights,) * 3 + (None,)
+    jitted = jit(step.function, in_shardings=inputs, out_shardings=outputs, donate_argnums=step.donated)
+    with jax.set_mesh(mesh):
+        return jitted.lower(*step.arguments).compile()
+
+
 def counted(executable: Any) -> Counts:
     traffic = exchanged = 0
     for kernel, times in launched(fusion.parse(executable.as_text()).entry):
@@ -57,12 +78,23 @@ def counted(executable: Any) -> Counts:
 
 
 def main() -> int:
-    print(f"{TOKENS} tokens and {WORDS} words in bf16, counted with jax {jax.__version__}: jax.jit → fusion.jit\n")
-    print(tables.header("Axes", "Traffic, MB", "Scratch, MB", "Collectives, MB"))
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.vocabulary_parallel", description=__doc__)
+    parser.add_argument("--steps", action="store_true", help="also count the pre-training step")
+    programs = {
+        f"Loss, {kind.name.lower()} axes": partial(compiled, kind=kind) for kind in (AxisType.Explicit, AxisType.Auto)
+    }
+    if parser.parse_args().steps:
+        programs |= {f"Pre-training step, {layout}": partial(compiled_step, layout=layout) for layout in LAYOUTS}
+    print(f"Counted for one of four absent H100s, with jax {jax.__version__}: jax.jit → fusion.jit\n")
+    print(tables.header("Program", "Traffic, MB", "Scratch, MB", "Collectives, MB"))
     is_short = False
-    for kind in (AxisType.Explicit, AxisType.Auto):
-        theirs, ours = (counted(compiled(jit, kind)) for jit in (jax.jit, partial(fusion.jit, device="h100")))
-        print(tables.row(kind.name, *(f"{a / 1e6:.2f} → {b / 1e6:.2f}" for a, b in zip(theirs, ours, strict=True))))
+    for name, compile_with in programs.items():
+        theirs, ours = (
+            counted(compile_with(jit)) for jit in (jax.jit, partial(fusion.jit, device="h100", strict=True))
+        )
+        print(
+            tables.row(name, *(f"{a / 1e6:.2f} → {b / 1e6:.2f}" for a, b in zip(theirs, ours, strict=True))), flush=True
+        )
         is_short |= ours.traffic > MOST_TRAFFIC * theirs.traffic
     return int(is_short)
 

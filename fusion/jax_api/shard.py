@@ -1,7 +1,7 @@
 """One device's share of a region."""
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Protocol
 
 import jax
@@ -47,6 +47,7 @@ class Shard:
         self.count = math.prod(division.counts.values())  # of different shards
         self._values: dict[Instruction, jax.Array] = {}
         self._partials: dict[Instruction, jax.Array] = {}
+        self._combinations: dict[Hashable, jax.Array] = {}
 
     def run(self, operands: Sequence[jax.Array]) -> list[jax.Array]:
         body, arrays = self._region.body, [*operands, *self._local.further_operands()]
@@ -91,7 +92,13 @@ class Shard:
             partial = self._picked(value, column)
         else:
             partial = fold_locally(value, operands)
-        return self._combined(value, partial) if value.name in self._local.spanning else partial
+        if value.name not in self._local.spanning:
+            return partial
+        # An argmax has a max of its own, which may be the softmax's over again.
+        identity = (value.operands[0], value.dimensions, combiner_of(value)) if value.opcode == "reduce" else value
+        if identity not in self._combinations:
+            self._combinations[identity] = self._combined(value, partial)
+        return self._combinations[identity]
 
     def _rescaled(self, total: Instruction, form: ExponentialSum) -> jax.Array:
         """A sum that is relative to the shard's own max, times the term that this max really contributes."""

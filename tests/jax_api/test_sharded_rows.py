@@ -15,7 +15,7 @@ from benchmarks import vocabulary_parallel
 from fusion.jax_api import options
 from fusion.plan.settings import Settings
 from fusion.schedule.tiling import Kind
-from tests.jax_api.support import assert_same, interpreted, normal, triton_calls
+from tests.jax_api.support import assert_same, interpreted, normal, operations, triton_calls
 
 WORDS = 96
 LABELS = np.array([0, 23, 24, 47, 48, 71, 72, 95], np.int32)  # both ends of every shard
@@ -131,6 +131,9 @@ def test_an_accuracy_shares_the_kernel_of_the_loss(mesh, launches):
     x[0], x[1, [30, 31, 80]], x[2, [50, 80]], x[3, 90] = -np.inf, 99, np.nan, np.nan  # ties, and NaN after the max
     assert on_mesh(mesh, interpreted(function), x)[1].tolist() == x.argmax(-1).tolist()
     assert len(launches) == 4
+    with jax.set_mesh(mesh):
+        lowered = interpreted(function).lower(jax.device_put(x, NamedSharding(mesh, COLUMNS)), LABELS)
+    assert operations(lowered)["stablehlo.all_reduce"] == 4  # the max, the sum, the label's logit and the position
 
 
 def test_the_report_counts_the_kernels(mesh):
