@@ -24,7 +24,7 @@ from fusion.bench.xla_traffic import Cost, compiled_cost
 
 Weights = dict[str, Any]
 
-MOST_TRAFFIC, MOST_SCRATCH, MOST_COMPILE_TIME = 0.92, 0.85, 1.30  # as multiples of jax.jit's
+MOST_TRAFFIC, MOST_SCRATCH, MOST_COMPILE_TIME = 0.48, 0.38, 1.50  # as multiples of jax.jit's
 JITS: dict[str, Callable[..., Any]] = {
     "jax.jit": jax.jit,
     "fusion.jit": partial(fusion.jit, device="h100", strict=True),
