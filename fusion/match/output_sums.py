@@ -53,7 +53,9 @@ def output_sum(scores: Scores, statistic: Instruction, outputs: list[Instruction
             continue
         cotangent, same_values = sorted(scores.uses_of(inner), key=lambda use: extent(use[1], COLUMN))
         has_head = any(digit.axis != ROW for digit in flatten(scores.maps[output]))
-        if has_head and _origin(scores, same_values) == _origin(scores, values):
+        # An f32 dO Vᵀ has rounding errors that a row shares, and only the statistic as written cancels those.
+        is_narrow = _origin(scores, cotangent)[0].shape.dtype in dtypes.HALVES
+        if has_head and is_narrow and _origin(scores, same_values) == _origin(scores, values):
             scales = [(use, exponent) for use, exponent in ratio.items() if exponent and use != varying[0]]
             is_negated = summand.is_negated != forward.is_negated
             return OutputSum(statistic, inner, cotangent, scores.use_of(output), is_negated, scales)

@@ -65,8 +65,12 @@ class Scores:
         self._add_inner(*first)
         for reduce, operand_map in statistics:
             self._add_reduce(reduce, operand_map)
+        reached = []
         while self._pending:
-            self._follow(self._pending.pop())
+            self._follow(followed := self._pending.pop(), to_dots=False)
+            reached.append(followed)
+        for value in reached:  # last, since an inner dot such as dO Vᵀ gives two outer ones the same head
+            self._follow(value, to_dots=True)
         for group in (self.statistics, self.outer, self.sums):
             group.sort(key=self._graph.position.__getitem__)
         for dot in self.inner + self.outer:
@@ -138,11 +142,11 @@ class Scores:
 
         return set(post_order((dot for dot in self.inner if dot not in in_exponents), readers))
 
-    def _follow(self, value: Instruction) -> None:
+    def _follow(self, value: Instruction, to_dots: bool) -> None:
         axis_map = self.maps[value]
         if value is self._graph.root:
             self.escapes[value] = value
-        for user in self._graph.users[value]:
+        for user in (user for user in self._graph.users[value] if (user.opcode == "dot") == to_dots):
             is_free = user in self._graph.position and user not in self._graph.claimed and not self.roles.obstacle(user)
             if not (is_free and len(self.wide) < _MOST_VALUES and self._try_user(user, value, axis_map)):
                 self.escapes.setdefault(value, user)

@@ -98,7 +98,7 @@ def _guards(plan: LoopPlan) -> tuple[Guard, ...]:
     weights = statistics(
         (value for value in outside if any(o in exponentials for o in value.operands)), "multiply", slice(2)
     )
-    guards += [Guard(each, high=_LARGEST_WEIGHT) for each in weights]  # such as the reciprocal of a sum
+    guards += [Guard(each, high=_LARGEST_WEIGHT) for each in weights if not plan.level[each]]  # such as 1 / sum
     return tuple(dict.fromkeys(guard for guard in guards if plan.spans[guard.value] in of_the_query))
 
 
