@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from fusion.hlo import dtypes, reducers
 from fusion.hlo.ir import Instruction, past_views
-from fusion.region.axes import COLUMN, ROW, storage_digits
+from fusion.region.axes import COLUMN, ROW, STEP, storage_digits
 from fusion.region.region import Region
 from fusion.schedule.contractions import Contraction
 from fusion.schedule.loops import LoopPlan
@@ -105,6 +105,7 @@ class _Footprint:
         self.is_forward = any(
             each.opcode == "reduce" and reducers.combiner(each) == "maximum" for each in plan.reductions
         )
+        self._has_steps = region.axes.get(STEP, 1) > 1
         self._inner_dots = sum(dot.is_inner for dot in dots)
         # The backward pass multiplies twice by one block, such as that of the keys, and loads it once.
         blocks = {(past_views(dot.rhs), dot.summed if dot.is_inner else dot.free): side for dot, side in sides.items()}
@@ -132,6 +133,8 @@ class _Footprint:
         # Where the matrix units read shared memory themselves, the block that they work on stays there too.
         blocks = tile.stages if self._multiplies_from_shared else max(tile.stages - 1, 1)
         resident = (tile.rows * self._depth + block * self._are_computed) * size
+        if self._has_steps:  # each step loads other queries, so they are in flight too
+            return (in_flight + resident) * blocks + weights
         in_loop = in_flight * blocks + weights
         # On AMD, the queries only pass through on their way to registers.
         return max(in_loop + resident * (not self._is_amd), resident, tile.rows * self._widest_result * 4)
@@ -146,6 +149,7 @@ class _Footprint:
         in_registers = self.family == "tf32" or self._are_computed
         words += tile.columns * (self._block_side / threads * (2 / self._vector + in_registers) + self._per_key / 52)
         words += 8 * (bool(further_dots) and self._is_after_3_6)
+        words += 0.375 * self._depth * (self._has_steps and self._has_wgmma)  # the addresses of each step's queries
         if self.family == "f32":  # a thread holds its share of both operands
             return (words + totals * tile.columns / 16 + scores * 4) * 1.6 if totals <= 64 else math.inf
         if self.family == "tf32" or not self._has_wgmma:  # the queries are in registers

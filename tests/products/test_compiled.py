@@ -72,6 +72,15 @@ def test_the_backward_pass_fits_other_devices(device, head, exhaustive):
         assert compiled.spilled_bytes == 0 and fits(compiled, plan)
 
 
+@pytest.mark.parametrize("device", ["sm_90", "sm_86"])
+def test_the_gradient_of_a_shared_bias_fits(device):
+    """Its kernel steps through the batch, and so loads queries in its loop."""
+    x, bias = Array((8, 1024, 4, 128), bf16), Array((1, 4, 1024, 1024), bf16)
+    plan = plan_of(trained(Program(nn.dot_product_attention, [()] * 4)), x, x, x, bias, x, device=device)
+    del plan.fusions[:3]
+    assert {fits(compiled, plan) for compiled in compiled_kernels(plan, every_config=True)} == {True}
+
+
 @pytest.mark.parametrize("workload", [*SUITES["attention"][1:], SUITES["convolutions"][0]], ids=lambda each: each.name)
 def test_the_benchmark_uses_wgmma_and_does_not_spill(workload, exhaustive):
     plan = plan_of(workload.function, *workload.arguments)
