@@ -102,7 +102,9 @@ def test_values(name, mesh, launches):
 
 
 @pytest.mark.parametrize(
-    ("loss", "kind"), [(plain, Kind.STREAMED), (plain, Kind.SPLIT), (with_z_loss, Kind.RESIDENT)], ids=str
+    ("loss", "kind"),
+    [(plain, Kind.STREAMED), (plain, Kind.SPLIT), (with_z_loss, Kind.RESIDENT)],
+    ids=lambda each: getattr(each, "__name__", None),
 )
 def test_a_shard_of_nothing_but_minus_infinity(loss, kind, mesh, launches, monkeypatch):
     monkeypatch.setattr(options, "Settings", lambda *arguments: Settings(*arguments, forced_kind=kind))
