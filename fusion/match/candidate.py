@@ -21,6 +21,7 @@ class Candidate:
     covered: tuple[Instruction, ...]
     not_attention: Obstacle | None = None  # why a softmax between two dots did not take them in
     is_backward: bool = False  # whether it is one of the kernels of attention's backward pass
+    is_trimmed: bool = False  # whether it leaves to XLA some results that a kernel could compute
     # The results that the computation does not have, each with an instruction there that has the same dimensions.
     new_values: Mapping[str, str] = field(default_factory=dict)
 

@@ -110,7 +110,9 @@ class Matcher:
             if helper := next((each for each in map(self._restated.get, rows.operands) if each in roles.helpers), None):
                 yield axis_mismatch(helper.operands[0])
                 return
-            yield (with_crops(with_pad(rows, roles), roles),)
+            yield (replace(with_crops(with_pad(rows, roles), roles), is_trimmed=chosen is not results),)
+            if any(each.opcode == "transpose" for each in rows.covered):  # to redo it, XLA may store a transposed copy
+                return
 
     def _as_written(self, candidate: Candidate) -> Candidate:
         return replace(

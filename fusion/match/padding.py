@@ -99,8 +99,10 @@ class _Extension:
         is_alone = self._cancelled is not None and all(
             self._cancelled.isdisjoint(region.bound_axes(each)) for each in binders
         )
+        # The launch that finishes a partial reduction knows nothing of the padding.
+        partials = (value for value in body.instructions if region.is_partial(value))
         has_segments = any(
-            region.is_partial(v) and region.keeps_columns(v) and not region.is_column_sum(v) for v in body.instructions
+            self._has_the_factor(v) or (region.keeps_columns(v) and not region.is_column_sum(v)) for v in partials
         )
         return (
             is_whole and is_a_dimension and is_alone and not has_segments and not any(map(region.is_crop, body.results))

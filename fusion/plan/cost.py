@@ -1,9 +1,11 @@
 """Whether a proposal pays: the program with it, beside the program that XLA would make without it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import NamedTuple
 
+from fusion.hlo import opcodes
 from fusion.hlo.ir import Computation, Instruction
 from fusion.match.dataflow import Dataflow
 from fusion.match.remarks import Obstacle, RemarkCode
@@ -15,6 +17,9 @@ from fusion.plan.xla.estimate import Estimate, estimate
 _TRAFFIC_SLACK, _SCRATCH_SLACK = 1e6, 9e6  # bytes
 _TRAFFIC_TIE = 0.01  # as a share of the fusions' own traffic
 _SCRATCH_TIE = 0.04  # as a share of what XLA needs there
+# Whether XLA repeats an exponential or stores it is often a close call, so a modest gain has to hold both ways.
+_SAFE_GAIN, _READIER_TO_REPEAT = 2, 0.4
+_MOVES, _MOST_NEARBY = opcodes.INDEXING | {"scatter", "transpose"}, 24
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -32,6 +37,7 @@ class Comparison(NamedTuple):
     fused: Estimate
     fusions: Sequence[Fusion]
     edge: Instruction | None  # the largest value that XLA has to store only for them
+    is_beside_a_move: bool  # XLA rewrites those and chooses layouts for them, which the model leaves out
 
     @property
     def saving(self) -> int:
@@ -52,8 +58,15 @@ class Comparison(NamedTuple):
 
     @property
     def loses(self) -> bool:
-        more_traffic = -self.saving >= max(_TRAFFIC_SLACK, _TRAFFIC_TIE * self.own_traffic)
-        return more_traffic or self.fused.scratch > (1 + _SCRATCH_TIE) * self.without.scratch + _SCRATCH_SLACK
+        more_scratch = self.fused.scratch > (1 + _SCRATCH_TIE) * self.without.scratch + _SCRATCH_SLACK
+        return more_scratch or self.saving <= self._least_saving
+
+    @property
+    def _least_saving(self) -> float:
+        """A tie fuses, unless it puts a large array into memory where the estimate is unsure."""
+        added = self.edge.shape.bytes if self.edge and self.is_beside_a_move and self.may_gain_by_trimming else 0
+        at_stake = max(added, self.own_traffic if self.fusions[0].match.is_trimmed else 0)
+        return at_stake / 2 if at_stake > _SCRATCH_SLACK else -max(_TRAFFIC_SLACK, _TRAFFIC_TIE * self.own_traffic)
 
     def loss(self) -> Loss:
         fused, without = (
@@ -63,6 +76,8 @@ class Comparison(NamedTuple):
         reason = f"with a kernel, it and the code around it would need an estimated {fused}; XLA alone needs {without}"
         if self.edge:
             reason += f", and never stores {self.edge.name}"
+        if self.saving >= 0 and self.fused.scratch <= self.without.scratch:
+            reason += "; the difference is too small to rely on"
         return Loss(RemarkCode.NOT_PROFITABLE, reason, self.edge, without=self.without, fused=self.fused)
 
     def with_savings(self) -> list[Fusion]:
@@ -87,16 +102,37 @@ class CostModel:
     def compare(self, fusions: Sequence[Fusion]) -> Comparison:
         walls = list(map(self._wall, fusions))
         around = Neighbourhood(self._graph, self._walls, (i for fusion in fusions for i in fusion.match.covered))
-        steps, numbers = around.steps()
-        without, fused = estimate(steps), estimate(around.steps(walls)[0])
-        edges = (value for wall in walls for value in (*wall.operands, *wall.results))
-        forced = (value for value in edges if value in numbers and numbers[value] not in without.stored)
-        edge = max(forced, key=lambda value: value.shape.bytes, default=None)
-        return Comparison(without, fused, fusions, edge)
+        (before, numbers), (after, _) = around.steps(), around.steps(walls)
+        edges = [value for wall in walls for value in (*wall.operands, *wall.results) if value in numbers]
+
+        def compared(work_scale: float) -> Comparison:
+            without = estimate(before, work_scale)
+            forced = (value for value in edges if numbers[value] not in without.stored)
+            edge = max(forced, key=lambda value: value.shape.bytes, default=None)
+            return Comparison(
+                without, estimate(after, work_scale), fusions, edge, bool(edge and self._is_beside_a_move(edge))
+            )
+
+        likeliest = compared(1)
+        if likeliest.loses or likeliest.saving > _SAFE_GAIN * likeliest.own_traffic:
+            return likeliest
+        cautious = compared(_READIER_TO_REPEAT)
+        return cautious if cautious.loses else likeliest
 
     def commit(self, fusions: Sequence[Fusion]) -> None:
         for wall in map(self._wall, fusions):
             self._walls[self._graph.contract(wall.operands, wall.results)] = wall
+
+    def _is_beside_a_move(self, value: Instruction) -> bool:
+        def neighbours(each: Instruction) -> Iterator[Instruction]:
+            is_loop_code = each.opcode in opcodes.ELEMENTWISE or each.opcode in ("reduce", "reshape")
+            found = (*each.operands, *self._graph.users[each]) if is_loop_code else ()
+            return (other for other in found if other.shape.size * 4 >= value.shape.size)
+
+        nearby = [value]
+        for each in islice(nearby, _MOST_NEARBY):
+            nearby += [other for other in neighbours(each) if other not in nearby]
+        return any(each.opcode in _MOVES for each in nearby)
 
     def _wall(self, fusion: Fusion) -> Wall:
         match, by_name = fusion.match, self._by_name

@@ -1,10 +1,13 @@
 """Estimates of the bytes that one fusion's own kernels move."""
 
-from collections.abc import Hashable, Iterable
+from collections import Counter
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from fusion.hlo.ir import Instruction
 from fusion.kernel.analysis import traffic
+from fusion.kernel.expressions import Buffer
+from fusion.kernel.ir import Launch, LoweredKernel
 from fusion.kernel.lower import lower
 from fusion.region.canonical import canonical
 from fusion.schedule.schedule import Schedule
@@ -24,13 +27,26 @@ class KernelCosts:
     def __init__(self) -> None:
         self._known: dict[Hashable, KernelCost] = {}
 
-    def of(self, schedule: Schedule) -> KernelCost:
-        key = canonical("", schedule.region)[0].structure, schedule.tiling
+    def of(self, schedule: Schedule, operands: Sequence[str] = ()) -> KernelCost:
+        """`operands` names the array behind each parameter. A kernel may take one array twice, along other axes."""
+        form, numbers = canonical("", schedule.region)
+        names = [operands[number] for number in numbers] if operands else []
+        key = form.structure, schedule.tiling, tuple(map(names.index, names))
         if key not in self._known:
             kernel = lower("region", schedule)
-            crossing = sum(kernel.bytes_accessed(launch.inputs + launch.outputs) for launch in kernel.launches)
+            arrays = dict(zip(kernel.operands, operands, strict=False))
+            crossing = sum(_crossing(kernel, launch, arrays) for launch in kernel.launches)
             self._known[key] = KernelCost(traffic(kernel), crossing, sum(b.shape.bytes for b in kernel.scratch))
         return self._known[key]
+
+
+def _crossing(kernel: LoweredKernel, launch: Launch, arrays: Mapping[Buffer, str]) -> int:
+    accessed, sizes = Counter[Hashable](), dict[Hashable, int]()
+    for buffer in launch.inputs + launch.outputs:
+        array = arrays.get(buffer, buffer)
+        accessed[array] += kernel.bytes_accessed([buffer])
+        sizes[array] = buffer.shape.bytes
+    return sum(min(count, sizes[array]) for array, count in accessed.items())
 
 
 def unfused_bytes(instructions: Iterable[Instruction]) -> int:

@@ -5,14 +5,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from fusion.hlo import opcodes
+from fusion.hlo.dots import sides
 from fusion.hlo.ir import Instruction, post_order
 from fusion.hlo.shape import Shape
 from fusion.match.dataflow import Dataflow
 from fusion.plan.xla.graph import CARRIES, INPUT, LATE_INPUT, OUR_KERNEL, RUNNING, STRIDED_SLICE, Step, Steps
+from fusion.target.products import sum_length
 
 _MOST_NEIGHBOURS = 150  # keeps planning linear in the size of the module
 _MOST_USERS = 24  # a value with more, such as a mask that all layers share, does not make them neighbours
 _BLOCK = 16  # the elements of a cumulative operation that share one carry
+_SHORTEST_SPLIT_SUM, _LARGEST_SPLIT_RESULT, _SPLIT_ALIGNMENT = 4096, 2**20, 32  # elements
 _STRIDE = re.compile(r":\d+:(?!1\])")
 
 
@@ -64,6 +67,8 @@ class Neighbourhood:
             if step.opcode == RUNNING:
                 steps.append(Step(CARRIES, (), step.size // _BLOCK, step.bytes // _BLOCK, operands))
                 step = step._replace(operands=(*operands, len(steps) - 1))
+            elif step.opcode == "dot":
+                step = step._replace(operands=_dot_operands(value, operands, steps))
             numbers[value] = len(steps)
             steps.append(step)
         return tuple(steps), numbers
@@ -106,10 +111,34 @@ def _step(value: Instruction, opcode: str, operands: tuple[int, ...], is_kept: b
     shape, axes = value.shape, value.dimensions if opcode in ("concatenate", "reduce", "transpose") else ()
     if opcode in ("reduce-window", "scan"):
         opcode = RUNNING
+    elif opcode == "dynamic-update-slice" and len(operands) > 1 and _is_uniform(value.operands[0]):
+        opcode, operands = "pad", operands[1:]  # as XLA rewrites it
     elif opcode == "slice" and _STRIDE.search(value.attributes.get("slice", "")):
         opcode = STRIDED_SLICE
     size = shape.bytes if shape.is_array or opcode == "reduce" else 0  # a tuple's elements have its memory
     return Step(opcode, shape.dims, shape.size, size, operands, axes, is_kept)
+
+
+def _dot_operands(dot: Instruction, operands: tuple[int, ...], steps: list[Step]) -> tuple[int, ...]:
+    """Adds a step for each operand that XLA copies first.
+
+    It moves batch axes to the front. It also divides a long sum with a small result among programs, and pads it so
+    that the parts are equal; its own kernels write that padding as they go, but ours do not.
+    """
+    length = sum_length(dot)
+    pads = length >= _SHORTEST_SPLIT_SUM and length % _SPLIT_ALIGNMENT != 0 and dot.shape.size <= _LARGEST_SPLIT_RESULT
+    read = []
+    for number, side in zip(operands, sides(dot), strict=False):
+        step = steps[number]
+        is_ours = step.opcode == "get-tuple-element" and steps[step.operands[0]].opcode == OUR_KERNEL
+        is_batch_first = all(
+            size == 1 or axis in side.batch for axis, size in enumerate(step.dims[: max(side.batch, default=0)])
+        )
+        if pads if is_ours else not is_batch_first:
+            steps.append(Step("pad", step.dims, step.size, step.bytes, (number,)))
+            number = len(steps) - 1
+        read.append(number)
+    return tuple(read)
 
 
 def _is_input(value: Instruction) -> bool:

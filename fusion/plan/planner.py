@@ -107,7 +107,8 @@ class Planner:
     def _scheduled(self, candidate: Candidate) -> Fusion:
         region = self.settings.kernel_region(candidate.region)
         schedule = self.settings.schedule(region)
-        return Fusion("", pattern_name(candidate), candidate, region, schedule, self._kernel_costs.of(schedule))
+        cost = self._kernel_costs.of(schedule, candidate.operands)
+        return Fusion("", pattern_name(candidate), candidate, region, schedule, cost)
 
     def _named(self, fusion: Fusion) -> Fusion:
         return replace(fusion, name=self._names.fresh(f"triton_{fusion.pattern.replace('-', '_')}"))

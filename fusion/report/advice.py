@@ -63,7 +63,7 @@ def attention_advice(obstacle: Obstacle, device: Device) -> str | None:
 
 
 def _for_a_loss(edge: Instruction | None) -> str:
-    keep = "leave it as it is, since XLA's own kernels run it with less"
+    keep = "leave it as it is, since XLA's own kernels run it about as well or better"
     return f"{keep}; a kernel pays only if {edge.name} has to be in memory anyway" if edge else keep
 
 

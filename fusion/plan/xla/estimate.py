@@ -17,9 +17,10 @@ class Estimate(NamedTuple):
 
 
 @lru_cache(maxsize=512)  # a model repeats its layers
-def estimate(steps: Steps) -> Estimate:
+def estimate(steps: Steps, work_scale: float = 1) -> Estimate:
+    """With a `work_scale` under 1, XLA is taken to be readier to repeat arithmetic than to store its result."""
     unfused = Unfused(steps)
-    kernels = with_several_outputs(steps, ProducerFusion(unfused).kernels.values())
+    kernels = with_several_outputs(steps, ProducerFusion(unfused, work_scale).kernels.values())
     touched = {value for kernel in kernels for value in (*kernel.reads, *kernel.writes)}
     return Estimate(
         round(sum(kernel.traffic(steps) for kernel in kernels)),

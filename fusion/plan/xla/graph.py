@@ -51,6 +51,7 @@ class Kernel:
     work: dict[int, float] = field(default_factory=dict)  # the arithmetic of each costly step
     reduction: tuple[int, bool] | None = None  # the elements of its result, and whether it runs along memory
     fits_triton: bool = False
+    concatenates: bool = False  # then it can follow XLA's Triton kernel, but not feed it
     moved: set[int] = field(default_factory=set)  # what it reads at other places than it writes
     fixed_traffic: int | None = None
 

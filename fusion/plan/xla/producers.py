@@ -18,7 +18,9 @@ class ProducerFusion:
     In a softmax over long rows, the subtraction and the exponential join both the sum and the division.
     """
 
-    def __init__(self, unfused: Unfused) -> None:
+    def __init__(self, unfused: Unfused, work_scale: float) -> None:
+        """`work_scale` makes all arithmetic seem slower or faster."""
+        self._work_scale = work_scale
         self._steps, self._kept, self.kernels = unfused.steps, unfused.kept, unfused.kernels
         self._readers: defaultdict[int, set[int]] = defaultdict(set)
         for number, kernel in self.kernels.items():
@@ -60,7 +62,7 @@ class ProducerFusion:
             return False
         for reader in map(self.kernels.__getitem__, readers):
             if Emitter.TRITON in (producer.emitter, reader.emitter):
-                if not (producer.fits_triton and reader.fits_triton):
+                if producer.concatenates or not (producer.fits_triton and reader.fits_triton):
                     return False
             elif producer.emitter is Emitter.REDUCTION or reader.emitter is Emitter.WALL or not reader.reads[number]:
                 return False
@@ -81,7 +83,8 @@ class ProducerFusion:
                 memory += size * min(times, 1)
             elif size * 64 > kernel.extent:  # a smaller one stays in the nearest cache
                 memory += size + size * (times - 1) / (_CACHE_SPEED_UP if size < _CACHE else 1)
-        arithmetic = sum(kernel.work.values()) * (_TRITON_WORK if kernel.emitter is Emitter.TRITON else 1)
+        scale = self._work_scale * (_TRITON_WORK if kernel.emitter is Emitter.TRITON else 1)
+        arithmetic = scale * sum(kernel.work.values())
         return memory + arithmetic - _OVERLAP * min(memory, arithmetic)
 
     def _fuse(self, number: int) -> set[int]:
@@ -111,5 +114,6 @@ def _joined(producer: Kernel, reader: Kernel) -> Kernel:
         work,
         reader.reduction,
         producer.fits_triton and reader.fits_triton,
+        producer.concatenates or reader.concatenates,
         reader.moved.union(producer.reads if value in reader.moved else producer.moved),
     )

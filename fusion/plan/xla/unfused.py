@@ -19,6 +19,8 @@ from fusion.plan.xla.graph import (
 )
 
 _SHORTEST_REDUCTION = 16  # XLA unrolls a shorter one inside a loop
+_TRITON_TILE = 128
+_WARP, _DIVERGENT_WORK = 32, 20.0  # XLA charges this for a concatenation whose seam divides a warp
 _SELECTING = frozenset({"broadcast", "dynamic-slice", "gather", "slice", STRIDED_SLICE})
 _IN_TRITON = opcodes.ELEMENTWISE | opcodes.VIEWS | opcodes.GENERATORS | {"slice"}
 _IN_LOOPS = _IN_TRITON | opcodes.INDEXING | {"reduce", CARRIES, RUNNING, STRIDED_SLICE}
@@ -92,6 +94,12 @@ class Unfused:
             kernel.work[number] = _WORK[opcode] * step.size
         if opcode == "reduce":
             self._reduce(kernel, step)
+        elif opcode == "concatenate":
+            pieces = [self.steps[operand] for operand in step.operands]
+            is_aligned = all(piece.dims[axis] % _TRITON_TILE == 0 for piece in pieces for axis in step.axes)
+            kernel.concatenates, kernel.fits_triton = True, is_aligned and all(p.opcode != "slice" for p in pieces)
+            if any(axis and pieces[0].dims[axis] % _WARP for axis in step.axes):
+                kernel.work[number] = _DIVERGENT_WORK * step.size
         elif opcode == CARRIES:
             kernel.emitter = Emitter.REDUCTION
         elif opcode in ("dynamic-update-slice", "scatter") and len(step.operands) > 1:

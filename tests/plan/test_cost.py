@@ -1,0 +1,108 @@
+"""What the cost model declines, trims and reports. The counted figures come from compiles for an absent H100."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.nn import softmax
+
+import fusion
+from benchmarks.neighbours import program
+from fusion.bench.absent_gpu import compile_for_h100
+from fusion.bench.xla_traffic import compiled_cost
+from tests.products.checks import module_of
+
+Array = jax.ShapeDtypeStruct
+LONG, SHORT = Array((1024, 32768), jnp.float32), Array((32768, 1024), jnp.float32)
+MATRIX = 4 * LONG.size
+
+
+def reports(function, *arguments):
+    return fusion.jit(function).explain(*arguments), fusion.explain(module_of(function, *arguments))
+
+
+def centred_and_picked(x, rows):
+    """XLA subtracts the mean inside its gather. A kernel would have to store the difference."""
+    return (x - x.mean(1, keepdims=True))[rows] * 2
+
+
+def test_a_region_that_loses_is_declined_with_both_figures():
+    for report in reports(centred_and_picked, LONG, Array((1024,), jnp.int32)):
+        [entry] = [each for each in report.to_dict()["missed"] if each["code"] == "not-profitable"]
+        estimate = entry["estimate"]
+        assert not report.fusions and report.bytes_saved == 0
+        assert estimate["scratch"] >= MATRIX > 8 * estimate["xla_scratch"]
+        assert all(f"{figure / 1e6:,.0f} MB" in entry["reason"] for figure in estimate.values())
+        assert entry["blocker"] in entry["advice"] and "1 declined" in str(report)
+        assert "not-profitable" in report.to_html()
+
+
+def test_the_same_region_fuses_where_it_loses_under_a_megabyte():
+    for report in reports(centred_and_picked, Array((2, 20000), jnp.float32), Array((2,), jnp.int32)):
+        assert len(report.fusions) == 1 and -1e6 < report.bytes_saved < 0
+        assert "more than under jax.jit" in str(report)
+
+
+def test_a_tie_with_xlas_own_triton_kernel_fuses_and_claims_nothing():
+    for report in reports(softmax, SHORT):
+        assert (len(report.fusions), report.bytes_saved) == (1, 0)
+        assert "the same as under jax.jit" in str(report)
+
+
+def test_long_rows_save_the_reads_of_both_reductions():
+    for report in reports(softmax, LONG):
+        assert report.bytes_saved == pytest.approx(2 * MATRIX, rel=0.01)
+        assert report.fusions[0].bytes_before > 8 * MATRIX  # it still counts a kernel for each instruction
+
+
+def test_a_gain_in_traffic_may_cost_a_few_megabytes_of_scratch():
+    def backward(x, scale, cotangent):
+        return jax.vjp(lambda x, s: x * jax.lax.rsqrt((x * x).mean(1, keepdims=True)) * s, x, scale)[1](cotangent)
+
+    rows = Array((32768, 4096), jnp.float32)
+    report = fusion.jit(backward).explain(rows, Array((4096,), jnp.float32), rows)
+    assert report._plan.fusions[0].cost.scratch > 1e6 and report.bytes_saved > 4 * rows.size
+
+
+def test_a_result_that_xla_can_redo_from_the_statistics_is_trimmed_away():
+    def mixed(x, rows):
+        return softmax(x)[rows] * 2
+
+    for report in reports(mixed, LONG, Array((1024,), jnp.int32)):
+        [fused] = report._plan.fusions
+        assert {result.shape.size for result in fused.region.body.results} == {1024}
+        assert report.bytes_saved == pytest.approx(MATRIX, rel=0.01)
+
+
+def test_a_saving_in_a_loop_counts_for_every_trip():
+    def looped(x):
+        return jax.lax.scan(
+            lambda x, _: (jax.lax.scan(lambda y, _: (softmax(y), None), x, length=3)[0], None), x, length=5
+        )[0]
+
+    for report in reports(looped, LONG):
+        assert report.fusions[0].runs == 15 and report.bytes_saved == pytest.approx(30 * MATRIX, rel=0.01)
+
+
+def test_layers_further_apart_than_a_neighbourhood_save_alike():
+    def layers(x, weights):
+        for w in weights:
+            x = softmax(x) @ w
+        return x
+
+    report = fusion.jit(layers).explain(LONG, [Array((32768, 32768), jnp.float32)] * 30)
+    assert [each.bytes_saved for each in report.fusions] == [pytest.approx(2 * MATRIX, rel=0.01)] * 30
+
+
+@pytest.mark.parametrize("seed", [65, 86, 115])
+def test_neighbours_that_only_real_sizes_bring_can_be_planned(seed):
+    """The gradient of a short sum beside a norm, and a column sum along a padded axis."""
+    each = program(seed)
+    assert fusion.jit(each.fn).explain(*each.types).bytes_saved >= 0
+
+
+@pytest.mark.offline_gpu
+@pytest.mark.parametrize("argument", [LONG, SHORT], ids=["long", "short"])
+def test_the_reported_saving_is_the_counted_one(argument):
+    fused = fusion.jit(softmax, device="sm_90", strict=True)
+    xla, ours = (compiled_cost(compile_for_h100(each, argument)).traffic for each in (jax.jit(softmax), fused))
+    assert fused.explain(argument).bytes_saved == pytest.approx(xla - ours, abs=0.03 * xla)

@@ -1,0 +1,41 @@
+"""The values of the programs that `benchmarks.never_worse` counts, at small sizes."""
+
+import jax
+import numpy as np
+
+import fusion
+from benchmarks.neighbours import program
+from fusion.plan.cost import Comparison
+
+
+def pytest_generate_tests(metafunc):
+    metafunc.parametrize("seed", range(60 if metafunc.config.getoption("--exhaustive") else 6))
+
+
+def values_for(arguments, seed):
+    generator = np.random.default_rng(seed)
+    return [
+        (generator.normal(size=type_.shape) if limit is None else generator.integers(limit, size=type_.shape)).astype(
+            type_.dtype
+        )
+        for type_, limit in arguments
+    ]
+
+
+def check(seed):
+    _, function, arguments = program(seed, small=True)
+    values = values_for(arguments, seed)
+    fused = fusion.jit(function, interpret=True, strict=True)
+    for got, want in zip(jax.tree.leaves(fused(*values)), jax.tree.leaves(jax.jit(function)(*values)), strict=True):
+        np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-4 * max(1, np.abs(want).max()))
+
+
+def test_values_match_jax_jit(seed):
+    check(seed)
+
+
+def test_so_do_those_of_the_most_trimmed_regions(seed, monkeypatch):
+    """Only real sizes make trimming pay, so here the last variant is made to win."""
+    monkeypatch.setattr(Comparison, "may_gain_by_trimming", True)
+    monkeypatch.setattr(Comparison, "clearly_beats", lambda *_: True)
+    check(seed)
