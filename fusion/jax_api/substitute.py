@@ -18,7 +18,7 @@ from fusion.jax_api.options import Options
 from fusion.jax_api.region_call import RegionCall, Route, region_p, route_for
 from fusion.jax_api.scans import localize_scores
 from fusion.jax_api.storage_order import with_storage_orders
-from fusion.jax_api.translate import Translation
+from fusion.jax_api.translate import Translation, shape_of
 from fusion.match.candidate import Candidate
 from fusion.match.remarks import Obstacle, RemarkCode
 from fusion.passes.removals import removed_by_simplify
@@ -65,7 +65,10 @@ class Substitution:
 
     def prepared(self, jaxpr: jex.Jaxpr) -> jex.Jaxpr:
         """Flat, and after the loop rewrites that let attention fuse."""
-        return localize_scores(flatten(jaxpr, self._options), self._options, self._unfused)
+        flat = flatten(jaxpr, self._options)
+        localized = localize_scores(flat, self._options, self._unfused)
+        self.plan.loop_state_removed += self._runs * (_loop_state(flat) - _loop_state(localized))
+        return localized
 
     def _unfused(self, jaxpr: jex.Jaxpr) -> set[jex.Var]:
         """The variables that XLA would still compute. Nothing is recorded."""
@@ -151,6 +154,11 @@ def with_bodies(equation: jex.JaxprEqn, rewrite: Callable[[Any], Any]) -> jex.Ja
 
     fused: jex.JaxprEqn = equation.replace(params={key: visit(value) for key, value in equation.params.items()})
     return fused
+
+
+def _loop_state(jaxpr: jex.Jaxpr) -> int:
+    scans = (equation for equation in jaxpr.eqns if equation.primitive.name == "scan")
+    return sum(shape_of(atom.aval).bytes for scan in scans for atom in (*scan.invars, *scan.outvars))
 
 
 def _is_counted(equation: jex.JaxprEqn) -> bool:

@@ -7,6 +7,7 @@ from fusion.hlo.builder import Builder
 from fusion.hlo.indexing import slice_text
 from fusion.hlo.ir import Instruction, post_order
 from fusion.hlo.literals import format_scalar, uniform_value
+from fusion.hlo.names import Names
 from fusion.hlo.reducers import combiner_of
 from fusion.hlo.shape import Shape
 from fusion.match.candidate import Candidate
@@ -79,23 +80,27 @@ class Boundary:
         operands: list[str] = []
         covered: dict[Instruction, None] = {}
         in_order = sorted(self.trace(results), key=lambda use: self.graph.position[use[0]])
+        # Later edits find instructions by name, so the second copy of a value may not take the name of another.
+        spare_names, named = Names(value.name for value, _ in in_order), set[Instruction]()
         for use in self.trace(in_order):  # a use whose operands were replaced may need a later instruction
             instruction, axis_map = use
+            name = spare_names.fresh(instruction.name) if instruction in named else instruction.name
+            named.add(instruction)
             if (read := self.inputs_of(use)) is None:
-                copy = builder.parameter(len(operands), instruction.shape, instruction.name)
+                copy = builder.parameter(len(operands), instruction.shape, name)
                 operands.append(instruction.name)
             elif instruction.opcode == "constant" and instruction.shape.dims:
                 value = uniform_value(instruction)
                 assert value is not None
                 scalar = builder.scalar(instruction.shape.dtype, format_scalar(value))
                 maps[scalar.name] = ()
-                copy = builder.add("broadcast", instruction.shape, scalar, name=instruction.name, dimensions="{}")
+                copy = builder.add("broadcast", instruction.shape, scalar, name=name, dimensions="{}")
             elif instruction.opcode == "add" and len(read) == 1:  # its other term is zero
                 copy = copies[read[0]]
             elif instruction.opcode == "reduce" and len(read) == 1 and depth_of(read[0][1]):
                 copy = _unrolled(instruction, copies[read[0]], axis_map, builder, maps)
             else:
-                name = builder.names.fresh(instruction.name)
+                name = builder.names.fresh(name)
                 copy = builder.keep(replace(instruction, name=name, operands=tuple(copies[each] for each in read)))
             if read is not None:
                 covered[instruction] = None

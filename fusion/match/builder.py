@@ -98,8 +98,6 @@ class RegionBuilder:
     def _try_consumer(self, consumer: Instruction, open_map: AxisMap) -> Obstacle | None:
         if consumer.opcode in opcodes.MOVES:
             return self._join(consumer, open_map, moved_uses(consumer, open_map))
-        if depth_of(open_map):  # it reads all the terms of a short sum, and the kernel has no axis for those
-            return None
         if not self._roles.is_available(consumer):
             return self._roles.obstacle(consumer) if consumer.opcode in opcodes.ELEMENTWISE else None
         operand_map = axes.close(open_map, self.space.columns)

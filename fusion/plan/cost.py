@@ -17,8 +17,7 @@ from fusion.plan.xla.estimate import Estimate, estimate
 _TRAFFIC_SLACK, _SCRATCH_SLACK = 1e6, 9e6  # bytes
 _TRAFFIC_TIE = 0.01  # as a share of the fusions' own traffic
 _SCRATCH_TIE = 0.04  # as a share of what XLA needs there
-# Whether XLA repeats an exponential or stores it is often a close call, so a modest gain has to hold both ways.
-_SAFE_GAIN, _READIER_TO_REPEAT = 2, 0.4
+_SAFE_GAIN = 2  # times their own traffic; a smaller gain has to hold against XLA at its best too
 _MOVES, _MOST_NEARBY = opcodes.INDEXING | {"scatter", "transpose"}, 24
 
 
@@ -65,7 +64,7 @@ class Comparison(NamedTuple):
     def _least_saving(self) -> float:
         """A tie fuses, unless it puts a large array into memory where the estimate is unsure."""
         added = self.edge.shape.bytes if self.edge and self.is_beside_a_move and self.may_gain_by_trimming else 0
-        at_stake = max(added, self.own_traffic if self.fusions[0].match.is_trimmed else 0)
+        at_stake = max(added, self.own_traffic / 2 if self.fusions[0].match.is_trimmed else 0)
         return at_stake / 2 if at_stake > _SCRATCH_SLACK else -max(_TRAFFIC_SLACK, _TRAFFIC_TIE * self.own_traffic)
 
     def loss(self) -> Loss:
@@ -105,18 +104,18 @@ class CostModel:
         (before, numbers), (after, _) = around.steps(), around.steps(walls)
         edges = [value for wall in walls for value in (*wall.operands, *wall.results) if value in numbers]
 
-        def compared(work_scale: float) -> Comparison:
-            without = estimate(before, work_scale)
+        def compared(at_best: bool) -> Comparison:
+            without = estimate(before, at_best)
             forced = (value for value in edges if numbers[value] not in without.stored)
             edge = max(forced, key=lambda value: value.shape.bytes, default=None)
             return Comparison(
-                without, estimate(after, work_scale), fusions, edge, bool(edge and self._is_beside_a_move(edge))
+                without, estimate(after, at_best), fusions, edge, bool(edge and self._is_beside_a_move(edge))
             )
 
-        likeliest = compared(1)
+        likeliest = compared(at_best=False)
         if likeliest.loses or likeliest.saving > _SAFE_GAIN * likeliest.own_traffic:
             return likeliest
-        cautious = compared(_READIER_TO_REPEAT)
+        cautious = compared(at_best=True)
         return cautious if cautious.loses else likeliest
 
     def commit(self, fusions: Sequence[Fusion]) -> None:

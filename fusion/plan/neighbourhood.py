@@ -9,7 +9,17 @@ from fusion.hlo.dots import sides
 from fusion.hlo.ir import Instruction, post_order
 from fusion.hlo.shape import Shape
 from fusion.match.dataflow import Dataflow
-from fusion.plan.xla.graph import CARRIES, INPUT, LATE_INPUT, OUR_KERNEL, RUNNING, STRIDED_SLICE, Step, Steps
+from fusion.plan.xla.graph import (
+    CARRIES,
+    INPUT,
+    LATE_INPUT,
+    OUR_KERNEL,
+    REORDERING,
+    RUNNING,
+    STRIDED_SLICE,
+    Step,
+    Steps,
+)
 from fusion.target.products import sum_length
 
 _MOST_NEIGHBOURS = 150  # keeps planning linear in the size of the module
@@ -122,8 +132,11 @@ def _step(value: Instruction, opcode: str, operands: tuple[int, ...], is_kept: b
 def _dot_operands(dot: Instruction, operands: tuple[int, ...], steps: list[Step]) -> tuple[int, ...]:
     """Adds a step for each operand that XLA copies first.
 
-    It moves batch axes to the front. It also divides a long sum with a small result among programs, and pads it so
-    that the parts are equal; its own kernels write that padding as they go, but ours do not.
+    It moves batch axes to the front. If the operand is cut from an array that is updated in place, such as a key
+    cache, it reorders that array too, there and back, and each dot pays for its part.
+
+    It divides a long sum with a small result among programs, and pads it so that the parts are equal. Its own kernels
+    write that padding as they go, but ours do not.
     """
     length = sum_length(dot)
     pads = length >= _SHORTEST_SPLIT_SUM and length % _SPLIT_ALIGNMENT != 0 and dot.shape.size <= _LARGEST_SPLIT_RESULT
@@ -136,7 +149,12 @@ def _dot_operands(dot: Instruction, operands: tuple[int, ...], steps: list[Step]
         )
         if pads if is_ours else not is_batch_first:
             steps.append(Step("pad", step.dims, step.size, step.bytes, (number,)))
-            number = len(steps) - 1
+            number, source = len(steps) - 1, step
+            while source.opcode in ("dynamic-slice", "reshape", "slice"):
+                source = steps[source.operands[0]]
+            if source.opcode == "dynamic-update-slice":
+                steps.append(Step(REORDERING, step.dims, step.size, step.bytes, (number,), traffic=4 * step.bytes))
+                number += 1
         read.append(number)
     return tuple(read)
 

@@ -73,9 +73,14 @@ def plan_module(
     planner.plan.optimized = is_optimized(module)
     planner.plan.chunking.limit = scope.max_intermediate_bytes
     prepared = _prepared(module, PASSES, open_fusions=True, removed=planner.plan.removed)
-    prepared = _localized(prepared, planner.settings, planner.plan.removed)
-    planner.add_module(_chunked(prepared, planner.settings, planner.plan.chunking))
+    localized = _localized(prepared, planner.settings, planner.plan.removed)
+    planner.plan.loop_state_removed = _loop_state(prepared) - _loop_state(localized)
+    planner.add_module(_chunked(localized, planner.settings, planner.plan.chunking))
     return planner.plan
+
+
+def _loop_state(module: Module) -> int:
+    return sum(each.shape.bytes for each in module.entry.instructions if each.opcode == "while")
 
 
 def _chunked(module: Module, settings: Settings | None, findings: Findings) -> Module:

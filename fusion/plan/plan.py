@@ -37,6 +37,7 @@ class FusionPlan:
     fusions: list[Fusion] = field(default_factory=list)
     missed: list[Missed] = field(default_factory=list)
     removed: list[Removed] = field(default_factory=list)  # by rewrites, before the matcher ran
+    loop_state_removed: int = 0  # bytes that loops take and give no longer, since attention recomputes its scores
     chunking: Findings = field(default_factory=Findings)
     module_name: str = ""
     optimized: bool = False  # by XLA, before the module reached us

@@ -45,7 +45,8 @@ class Report:
     @property
     def bytes_saved(self) -> int:
         """The estimated traffic that one run of the program needs less than under `jax.jit`."""
-        return sum(fusion.bytes_saved for fusion in self.fusions)
+        # A stack is in the state of two loops, and crosses memory three times: zeroed, written and read.
+        return sum(fusion.bytes_saved for fusion in self.fusions) + self._plan.loop_state_removed * 3 // 2
 
     def to_dict(self) -> dict[str, Any]:
         return {

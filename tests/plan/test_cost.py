@@ -100,6 +100,16 @@ def test_neighbours_that_only_real_sizes_bring_can_be_planned(seed):
     assert fusion.jit(each.fn).explain(*each.types).bytes_saved >= 0
 
 
+def test_attention_on_one_projection_that_it_loads_twice_can_be_planned():
+    def loss(x, first, second):
+        parts = jnp.split(x @ first @ second, 3, -1)
+        return jax.nn.dot_product_attention(*(each.reshape(2, 256, 2, 32) for each in parts)).astype(jnp.float32).sum()
+
+    types = (Array(shape, jnp.bfloat16) for shape in ((2, 256, 64), (64, 64), (64, 192)))
+    fusions = fusion.jit(jax.value_and_grad(loss, (0, 1, 2))).explain(*types)._plan.fusions
+    assert len(fusions) == 3 and all(r.shape.size < 2 * 2 * 256**2 for f in fusions for r in f.region.body.results)
+
+
 @pytest.mark.offline_gpu
 @pytest.mark.parametrize("argument", [LONG, SHORT], ids=["long", "short"])
 def test_the_reported_saving_is_the_counted_one(argument):

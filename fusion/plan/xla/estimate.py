@@ -9,6 +9,8 @@ from fusion.plan.xla.producers import ProducerFusion
 from fusion.plan.xla.siblings import with_several_outputs
 from fusion.plan.xla.unfused import Unfused
 
+_WORK_AT_BEST = 0.4
+
 
 class Estimate(NamedTuple):
     traffic: int  # bytes across kernel boundaries; what one kernel reads twice counts once
@@ -17,13 +19,13 @@ class Estimate(NamedTuple):
 
 
 @lru_cache(maxsize=512)  # a model repeats its layers
-def estimate(steps: Steps, work_scale: float = 1) -> Estimate:
-    """With a `work_scale` under 1, XLA is taken to be readier to repeat arithmetic than to store its result."""
+def estimate(steps: Steps, at_best: bool = False) -> Estimate:
+    """`at_best` settles the close calls in favour of less memory, such as whether to repeat an exponential."""
     unfused = Unfused(steps)
-    kernels = with_several_outputs(steps, ProducerFusion(unfused, work_scale).kernels.values())
+    kernels = with_several_outputs(steps, ProducerFusion(unfused, _WORK_AT_BEST if at_best else 1).kernels.values())
     touched = {value for kernel in kernels for value in (*kernel.reads, *kernel.writes)}
     return Estimate(
         round(sum(kernel.traffic(steps) for kernel in kernels)),
-        scratch_bytes(steps, kernels, unfused.kept),
+        scratch_bytes(steps, kernels, unfused.kept, at_best),
         frozenset(number for number, buffer in enumerate(unfused.buffers) if buffer in touched),
     )

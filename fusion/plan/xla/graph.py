@@ -8,6 +8,7 @@ from typing import NamedTuple
 INPUT = "input"  # in memory from the start
 LATE_INPUT = "late-input"  # computed outside the piece, perhaps from earlier steps
 OUR_KERNEL = "our-kernel"
+REORDERING = "reordering"  # copies that XLA makes for the sake of a layout
 STRIDED_SLICE = "strided-slice"
 # A cumulative operation makes two passes: one for what each block carries into the next, and one for the results.
 CARRIES, RUNNING = "carries", "running"
@@ -23,7 +24,7 @@ class Step(NamedTuple):
     operands: tuple[int, ...] = ()  # numbers of earlier steps
     axes: tuple[int, ...] = ()  # its `dimensions`
     is_kept: bool = False  # whether something outside the piece reads it from memory
-    traffic: int = 0  # of a kernel of ours
+    traffic: int = 0  # of a kernel of ours, or of a reordering
     scratch: int = 0  # likewise, between its launches
 
 

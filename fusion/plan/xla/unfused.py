@@ -106,7 +106,7 @@ class Unfused:
             kernel.emitter, kernel.reads[self.buffers[step.operands[0]]] = Emitter.IN_PLACE, 0
             kernel.moved.remove(self.buffers[step.operands[0]])
         elif opcode not in _IN_LOOPS:
-            kernel.emitter, kernel.fixed_traffic = Emitter.WALL, step.traffic if opcode == OUR_KERNEL else None
+            kernel.emitter, kernel.fixed_traffic = Emitter.WALL, step.traffic or None
             if opcode == OUR_KERNEL:  # its axes are the operands that it may overwrite
                 kernel.moved -= {self.buffers[step.operands[position]] for position in step.axes}
         return kernel
