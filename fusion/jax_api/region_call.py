@@ -17,7 +17,7 @@ from fusion.jax_api.automatic_mesh import run_on_automatic_mesh
 from fusion.jax_api.explicit_mesh import reshaped, run_on_explicit_mesh, shard_of
 from fusion.jax_api.kernel_call import Reusable, kernel_of, run_region
 from fusion.jax_api.options import Backend
-from fusion.plan.kernel_cost import KernelCost, KernelCosts
+from fusion.plan.kernel_cost import KernelCost, kernel_cost
 from fusion.plan.plan import Fusion
 from fusion.region.canonical import canonical
 from fusion.region.region import Region
@@ -102,7 +102,7 @@ class RegionCall:
         if len(schedules) == 1:
             return replace(fusion, schedule=schedules[0])
         note = _IN_STAGES.format(count=len(schedules), kinds=", ".join(each.kind.value for each in schedules))
-        cost = KernelCost(*(shard.count * sum(each) for each in zip(*map(KernelCosts().of, schedules), strict=True)))
+        cost = KernelCost(*(shard.count * sum(each) for each in zip(*map(kernel_cost, schedules), strict=True)))
         saving = fusion.saving + fusion.cost.crossing - cost.crossing
         return replace(fusion, schedule=schedules[0], cost=cost, saving=saving, notes=(*fusion.notes, note))
 

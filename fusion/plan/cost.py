@@ -1,6 +1,6 @@
 """Whether a proposal pays: the program with it, beside the program that XLA would make without it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import NamedTuple
@@ -12,6 +12,7 @@ from fusion.match.remarks import Obstacle, RemarkCode
 from fusion.plan.neighbourhood import Neighbourhood, Wall
 from fusion.plan.plan import Fusion
 from fusion.plan.xla.estimate import Estimate, estimate
+from fusion.plan.xla.graph import Steps
 
 # Smaller losses do not count, so that a small test runs the kernels that the real sizes would.
 _TRAFFIC_SLACK, _SCRATCH_SLACK = 1e6, 9e6  # bytes
@@ -64,8 +65,8 @@ class Comparison(NamedTuple):
     def _least_saving(self) -> float:
         """A tie fuses, unless it puts a large array into memory where the estimate is unsure."""
         added = self.edge.shape.bytes if self.edge and self.is_beside_a_move and self.may_gain_by_trimming else 0
-        at_stake = max(added, self.own_traffic / 2 if self.fusions[0].match.is_trimmed else 0)
-        return at_stake / 2 if at_stake > _SCRATCH_SLACK else -max(_TRAFFIC_SLACK, _TRAFFIC_TIE * self.own_traffic)
+        at_stake = max(added, self.own_traffic / 4 if self.fusions[0].match.is_trimmed else 0)
+        return at_stake if at_stake > _SCRATCH_SLACK else -max(_TRAFFIC_SLACK, _TRAFFIC_TIE * self.own_traffic)
 
     def loss(self) -> Loss:
         fused, without = (
@@ -97,11 +98,14 @@ class CostModel:
     def __init__(self, computation: Computation) -> None:
         self._by_name = {instruction.name: instruction for instruction in computation.instructions}
         self._graph, self._walls = Dataflow(computation), dict[Instruction, Wall]()
+        self._after: dict[Hashable, Steps] = {}  # a model repeats its layers
 
     def compare(self, fusions: Sequence[Fusion]) -> Comparison:
         walls = list(map(self._wall, fusions))
         around = Neighbourhood(self._graph, self._walls, (i for fusion in fusions for i in fusion.match.covered))
-        (before, numbers), (after, _) = around.steps(), around.steps(walls)
+        before, numbers = around.steps()
+        key = before, tuple(wall.placed(numbers) for wall in walls)
+        after = self._after.get(key) or self._after.setdefault(key, around.steps(walls)[0])
         edges = [value for wall in walls for value in (*wall.operands, *wall.results) if value in numbers]
 
         def compared(at_best: bool) -> Comparison:

@@ -9,8 +9,11 @@ from fusion.kernel.analysis import traffic
 from fusion.kernel.expressions import Buffer
 from fusion.kernel.ir import Launch, LoweredKernel
 from fusion.kernel.lower import lower
+from fusion.plan.settings import Settings
 from fusion.region.canonical import canonical
+from fusion.region.region import Region
 from fusion.schedule.schedule import Schedule
+from fusion.schedule.tiling import Tiling
 
 _FREE = ("bitcast", "constant", "reshape")
 
@@ -21,23 +24,30 @@ class KernelCost(NamedTuple):
     scratch: int  # between its launches
 
 
-class KernelCosts:
-    """Takes schedules for one device, and gives their costs. Of regions that compute the same, it lowers one."""
+class Scheduler:
+    """Takes regions, and gives each its schedule and its cost. Of those that compute the same, it works out one."""
 
-    def __init__(self) -> None:
-        self._known: dict[Hashable, KernelCost] = {}
+    def __init__(self, settings: Settings) -> None:
+        self._settings, self._known = settings, dict[Hashable, tuple[Tiling, KernelCost]]()
 
-    def of(self, schedule: Schedule, operands: Sequence[str] = ()) -> KernelCost:
-        """`operands` names the array behind each parameter. A kernel may take one array twice, along other axes."""
-        form, numbers = canonical("", schedule.region)
-        names = [operands[number] for number in numbers] if operands else []
-        key = form.structure, schedule.tiling, tuple(map(names.index, names))
-        if key not in self._known:
-            kernel = lower("region", schedule)
-            arrays = dict(zip(kernel.operands, operands, strict=False))
-            crossing = sum(_crossing(kernel, launch, arrays) for launch in kernel.launches)
-            self._known[key] = KernelCost(traffic(kernel), crossing, sum(b.shape.bytes for b in kernel.scratch))
-        return self._known[key]
+    def scheduled(self, region: Region, operands: Sequence[str]) -> tuple[Schedule, KernelCost]:
+        form, numbers = canonical("", region)
+        names = [operands[number] for number in numbers]
+        key = form.structure, tuple(map(names.index, names))
+        if known := self._known.get(key):
+            return Schedule.of(region, self._settings.device, known[0]), known[1]
+        schedule = self._settings.schedule(region)
+        cost = kernel_cost(schedule, operands)
+        self._known[key] = schedule.tiling, cost
+        return schedule, cost
+
+
+def kernel_cost(schedule: Schedule, operands: Sequence[str] = ()) -> KernelCost:
+    """`operands` names the array behind each parameter. A kernel may take one array twice, along other axes."""
+    kernel = lower("region", schedule)
+    arrays = dict(zip(kernel.operands, operands, strict=False))
+    crossing = sum(_crossing(kernel, launch, arrays) for launch in kernel.launches)
+    return KernelCost(traffic(kernel), crossing, sum(buffer.shape.bytes for buffer in kernel.scratch))
 
 
 def _crossing(kernel: LoweredKernel, launch: Launch, arrays: Mapping[Buffer, str]) -> int:

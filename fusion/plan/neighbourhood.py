@@ -1,7 +1,7 @@
 """The part of a computation whose cost a proposal can change."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from fusion.hlo import opcodes
@@ -23,6 +23,7 @@ from fusion.plan.xla.graph import (
 from fusion.target.products import sum_length
 
 _MOST_NEIGHBOURS = 150  # keeps planning linear in the size of the module
+_LARGE_COMPUTATION, _MOST_NEIGHBOURS_THERE = 4000, 70  # instructions; and quick for an unrolled model
 _MOST_USERS = 24  # a value with more, such as a mask that all layers share, does not make them neighbours
 _BLOCK = 16  # the elements of a cumulative operation that share one carry
 _SHORTEST_SPLIT_SUM, _LARGEST_SPLIT_RESULT, _SPLIT_ALIGNMENT = 4096, 2**20, 32  # elements
@@ -37,6 +38,11 @@ class Wall(NamedTuple):
     traffic: int
     scratch: int
     overwritable: tuple[int, ...]  # the operands whose buffers a result can take
+
+    def placed(self, numbers: Mapping[Instruction, int]) -> Hashable:
+        """Equal for two that change equal steps alike."""
+        edges = (tuple(numbers.get(value, value.shape) for value in each) for each in (self.operands, self.results))
+        return *edges, self.traffic, self.scratch, self.overwritable
 
 
 class Neighbourhood:
@@ -96,7 +102,10 @@ class Neighbourhood:
     def _grow(self) -> None:
         """Breadth first. Scalars and what is broadcast from them cost nothing, and lead nowhere."""
         graph, members = self._graph, self._members
-        pending, room = list(members), _MOST_NEIGHBOURS
+        pending, room = (
+            list(members),
+            _MOST_NEIGHBOURS_THERE if len(graph.instructions) > _LARGE_COMPUTATION else _MOST_NEIGHBOURS,
+        )
         for value in pending:
             users = graph.users[value]
             is_shared = len(users) > _MOST_USERS or _is_uniform(value)

@@ -14,7 +14,7 @@ from fusion.match.matcher import Matcher
 from fusion.match.patterns import pattern_name
 from fusion.match.remarks import Missed, Obstacle, RemarkCode
 from fusion.plan.cost import Comparison, CostModel
-from fusion.plan.kernel_cost import KernelCosts
+from fusion.plan.kernel_cost import Scheduler
 from fusion.plan.kernel_types import matcher_predicate
 from fusion.plan.plan import Fusion, FusionPlan
 from fusion.plan.settings import Settings
@@ -32,7 +32,7 @@ class Planner:
 
     def __init__(self, settings: Settings) -> None:
         self.settings, self.plan, self._names = settings, FusionPlan(settings), Names()
-        self._kernel_costs = KernelCosts()
+        self._scheduler = Scheduler(settings)
 
     def add_module(self, module: Module) -> dict[str, list[Fusion]]:
         """The fusions of each computation, by its name."""
@@ -106,8 +106,7 @@ class Planner:
 
     def _scheduled(self, candidate: Candidate) -> Fusion:
         region = self.settings.kernel_region(candidate.region)
-        schedule = self.settings.schedule(region)
-        cost = self._kernel_costs.of(schedule, candidate.operands)
+        schedule, cost = self._scheduler.scheduled(region, candidate.operands)
         return Fusion("", pattern_name(candidate), candidate, region, schedule, cost)
 
     def _named(self, fusion: Fusion) -> Fusion:

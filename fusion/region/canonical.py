@@ -33,7 +33,7 @@ def canonical(pattern: str, region: Region) -> tuple[CanonicalRegion, list[int]]
         (
             (copy.name, copy.shape, maps.get(copy.name), copy.literal, copy.implied_rounding),
             tuple(operand.name for operand in copy.operands),
-            tuple(copy.attributes.items()),
+            tuple([item for item in copy.attributes.items() if item[0] != "metadata"]),
             (reducers.combiner(copy) or tuple(copy.callees)) if copy.called else None,
         )
         for copy in new.values()

@@ -33,13 +33,15 @@ class Schedule:
     region: Region
     device: Device
     tiling: Tiling
-    loops: LoopPlan
 
     @staticmethod
     def of(region: Region, device: Device, tiling: Tiling) -> "Schedule":
         """The schedule that has this tiling."""
-        region = oriented(region)
-        return Schedule(region, device, tiling, LoopPlan(region, device, online=tiling.kind is not Kind.RESIDENT))
+        return Schedule(oriented(region), device, tiling)
+
+    @cached_property
+    def loops(self) -> LoopPlan:
+        return LoopPlan(self.region, self.device, online=self.kind is not Kind.RESIDENT)
 
     @property
     def kind(self) -> Kind:
@@ -53,7 +55,7 @@ class Schedule:
     def alternative(self) -> "Schedule | None":
         """The streamed schedule that the autotuner may prefer to this resident one."""
         tiling, region, device = self.tiling.alternative, self.region, self.device
-        return Schedule(region, device, tiling, LoopPlan(region, device, online=True)) if tiling else None
+        return Schedule(region, device, tiling) if tiling else None
 
     @cached_property
     def masks(self) -> list[Mask]:
@@ -125,9 +127,7 @@ def choose_schedule(region: Region, device: Device, kind: Kind | None = None) ->
     tiling = table(loops, device, kind)
     if any(value.shape.size >= 2**31 - 2**16 for value in region.body.parameters):  # also one that is only sliced
         tiling = replace(tiling, wide_offsets=True)
-    if tiling.kind is Kind.RESIDENT:
-        loops = LoopPlan(region, device, online=False)
-    return Schedule(region, device, tiling, loops)
+    return Schedule(region, device, tiling)
 
 
 def _finishing_region(reduce: Instruction, count: int, dtype: str) -> Region:
