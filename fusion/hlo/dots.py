@@ -22,6 +22,16 @@ def sides(dot: Instruction) -> tuple[Side, Side]:
     return side("lhs", dot.operands[0]), side("rhs", dot.operands[1])
 
 
+def is_well_formed(dot: Instruction) -> bool:
+    if len(dot.operands) != 2:
+        return False
+    try:
+        check_dot(dot)
+    except ShapeError:
+        return False
+    return True
+
+
 def check_dot(dot: Instruction) -> None:
     """Raise ShapeError unless the attributes and the three shapes go together."""
     sizes = []

@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Iterable
 
 from fusion.hlo import dtypes, opcodes, reducers
-from fusion.hlo.dots import sides
+from fusion.hlo.dots import is_well_formed, sides
 from fusion.hlo.indexing import moves_of
 from fusion.hlo.ir import Instruction, past_converts, past_views, post_order
 from fusion.match.dot_maps import inner_operands, outer_maps
@@ -279,7 +279,7 @@ def dots_behind(uses: Iterable[Use], space: Space, roles: Roles, searched: set[U
             continue
         searched.add(use)
         if value.opcode == "dot":
-            found.append(use)
+            found += [use] if is_well_formed(value) else []
         elif value in roles.graph.claimed or roles.obstacle(value):
             continue
         elif value.opcode in opcodes.ELEMENTWISE:

@@ -31,7 +31,7 @@ softmax = jax.nn.softmax
 
 def region_calls(function, *arguments, donated=()):
     substitution = Substitution(
-        Options(DEVICE, fast_math=False, interpret=False, strict=True, scope=Scope()), devices=1
+        Options(DEVICE, fast_math=False, interpret=False, strict=True, scope=Scope(attention=False)), devices=1
     )
     fused = substitution.apply(jax.make_jaxpr(function)(*arguments), donated)
     return [equation.params["call"] for equation in fused.eqns if equation.primitive is region_p]
@@ -80,7 +80,9 @@ def test_only_a_dying_operand_is_offered(name):
 @pytest.mark.parametrize("name", LIVENESS)
 def test_xla_adds_no_copy(name):
     function, donated, reuses = LIVENESS[name]
-    compiled = compile_for_h100(fusion.jit(function, device="h100", strict=True, donate_argnums=donated), X, W)
+    compiled = compile_for_h100(
+        fusion.jit(function, device="h100", strict=True, attention=False, donate_argnums=donated), X, W
+    )
     (call,) = triton_calls(compiled)
     assert ("output_to_operand_aliasing" in call.attributes) == reuses
     theirs = compile_for_h100(jax.jit(function, donate_argnums=donated), X, W)
@@ -117,7 +119,9 @@ def read_again(x):
 
 
 @pytest.mark.parametrize("kind", Kind)
-@pytest.mark.parametrize("function", [read_again, lambda x: rms_norm_backward(x[0], x[1], x[2, 0])])
+@pytest.mark.parametrize(
+    "function", [read_again, lambda x: rms_norm_backward(*jax.lax.optimization_barrier((x[0], x[1], x[2, 0])))]
+)
 def test_writing_in_place_changes_no_value(function, kind):
     (call,) = region_calls(function, normal(3, 4, 512))
     region = call.fusion.region
@@ -157,7 +161,7 @@ def attention_gradient(q, k, v):
 
 def test_values_between_kernels_are_stored_in_the_order_that_reuses_buffers(launches):
     arguments = normal(2, 16, 6, 4), normal(2, 16, 3, 4, seed=1), normal(2, 16, 3, 4, seed=2)
-    assert_same(interpreted(attention_gradient)(*arguments), jax.jit(attention_gradient)(*arguments))
+    assert_same(interpreted(attention_gradient, attention=False)(*arguments), jax.jit(attention_gradient)(*arguments))
     forward, backward = launches
     reordered = [buffer.shape for buffer in forward.results if buffer.shape.layout]
     assert any(buffer.shape in reordered for buffer in backward.operands)
@@ -182,7 +186,7 @@ def test_reuse_in_a_loop_adds_no_copy(monkeypatch):
         return jax.grad(lambda y: jnp.sin(jax.lax.scan(layer, y, length=3)[0]).sum())(x)
 
     def compiled():
-        text = compile_for_h100(fusion.jit(gradient, device="h100", strict=True), X[:32], W).as_text()
+        text = compile_for_h100(fusion.jit(gradient, device="h100", strict=True, attention=False), X[:32], W).as_text()
         return text.count("output_to_operand_aliasing"), len(re.findall(r"f32\[[\d,]+\]\S* copy\(", text))
 
     aliases, copies = compiled()
