@@ -156,7 +156,8 @@ def test_sharded_types_are_kept_and_add_no_collective(wrap):
     assert collectives(after) == collectives(before)
     for got, want in zip(after(*args), jax.tree.leaves(before(*args)), strict=True):
         assert got.sharding == want.sharding
-        np.testing.assert_array_equal(got, want)
+        # Unlike the reference compile of the other tests, this one may contract the two programs into different FMAs.
+        np.testing.assert_allclose(got, want, rtol=0, atol=4 * np.finfo(np.float32).eps * np.abs(want).max())
 
 
 @pytest.mark.corpus
