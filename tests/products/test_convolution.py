@@ -1,6 +1,7 @@
 """Convolutions' values in the interpreter, and what is refused."""
 
 import random
+import re
 from dataclasses import replace
 from functools import partial
 
@@ -176,7 +177,7 @@ def test_tf32_fails_the_f32_tolerance_and_passes_its_own(device):
 def test_verify_catches_truncation_in_place_of_rounding():
     plan = plan_of(convolve, normal(1, 6, 6, 32), normal(3, 3, 32, 8))
     kernel = kernel_of(plan.fusions[0])
-    truncating = replace(kernel, source=kernel.source.replace("= _cvt_tf32(", "= ("))
+    truncating = replace(kernel, source=re.sub(r"= _cvt_tf32\((.*), '.*'\)", r"= \1", kernel.source))
     assert verify_kernel(truncating, plan.fusions[0].match.region, interpret, plan.device).mismatch
 
 
