@@ -120,6 +120,7 @@ def test_a_gradient_that_lacks_its_softmax_is_wrong():
     [*SUITES["attention"][1:3], SUITES["attention-backward"][0], PACKED],
     ids=lambda workload: workload.name,
 )
+@pytest.mark.slow
 def test_the_cudnn_twin_computes_the_same(workload, monkeypatch):
     library, asked = jax.nn.dot_product_attention, []
 

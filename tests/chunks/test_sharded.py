@@ -66,6 +66,7 @@ def step_for(name):
         (AxisType.Auto, "sequences, and the words"),
     ],
 )
+@pytest.mark.slow
 def test_values(kind, name, devices):
     step, mesh, arguments = step_for(name), mesh_of(devices, kind), losses.arguments(4, 20)
     want = jax.jit(step)(*arguments)

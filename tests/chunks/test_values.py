@@ -24,6 +24,7 @@ def check_both_front_ends(function, arguments, limit, **options):
 
 
 @pytest.mark.parametrize("name", TRAPS | OTHERS)
+@pytest.mark.slow
 def test_rows_that_the_chunk_does_not_divide(name, request):
     if name in list(OTHERS)[6:] and not request.config.getoption("--exhaustive"):
         pytest.skip("needs --exhaustive")
@@ -39,6 +40,7 @@ def test_our_kernels_run_inside_the_loop(name, launches):
 
 
 @pytest.mark.parametrize("chunks", [1, 8, 64])
+@pytest.mark.slow
 def test_the_error_does_not_grow_with_the_number_of_chunks(chunks):
     function, arguments = with_gradients(losses.weighted), losses.arguments(4, 32, jnp.bfloat16)
     limit, wanted = 128 * WORDS * 2 // chunks, references(function, arguments)

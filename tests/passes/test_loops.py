@@ -74,6 +74,7 @@ def crossing(module, axes=(QUERIES, KEYS)):
 
 
 @pytest.mark.parametrize("name", STEPS)
+@pytest.mark.slow
 def test_nothing_of_the_scores_size_enters_a_loop_or_a_checkpoint(name, request):
     if name.startswith(("nested", "barrier", "inner", "mask")) and not request.config.getoption("--exhaustive"):
         pytest.skip("needs --exhaustive")
@@ -82,12 +83,14 @@ def test_nothing_of_the_scores_size_enters_a_loop_or_a_checkpoint(name, request)
         assert not crossing(module)
 
 
+@pytest.mark.slow
 def test_random_steps(request):
     for seed in range(request.config.getoption("--random-cases") or 2):
         for module in rewritten_both_ways(*looped.random_step(seed)):
             assert not crossing(module), seed
 
 
+@pytest.mark.slow
 def test_only_the_row_max_is_newly_stacked_and_no_reduction_is_repeated():
     args = arguments(jnp.bfloat16)
     original = module_of(STEPS["plain"], args)
@@ -102,12 +105,14 @@ def test_only_the_row_max_is_newly_stacked_and_no_reduction_is_repeated():
             assert len(instructions(module, opcode)) == len(instructions(original, opcode)) + more
 
 
+@pytest.mark.slow
 def test_dropout_stacks_at_most_its_mask():
     for module in rewritten_both_ways(trained(looped.with_dropout), arguments()):
         stacks = [i.shape for i in instructions(module, "dynamic-update-slice")]
         assert {shape.dtype for shape in stacks if shape.dims[-2:] == (QUERIES, KEYS)} <= {"pred"}
 
 
+@pytest.mark.slow
 def test_a_stack_that_is_a_result_stays():
     for module in rewritten_both_ways(looped.with_weights_as_result, arguments(jnp.bfloat16)):
         assert crossing(module) == {"bf16"}
@@ -143,6 +148,7 @@ def test_a_loop_that_reads_another_slice_keeps_its_stacks():
 
 
 @pytest.mark.parametrize("wrap", [lambda layer: layer, jax.checkpoint])
+@pytest.mark.slow
 def test_sharded_types_are_kept_and_add_no_collective(wrap):
     devices = np.reshape(xla_client.make_cpu_client(num_devices=4).devices(), (2, 2))
     mesh = Mesh(devices, ("batch", "heads"), axis_types=(AxisType.Explicit,) * 2)

@@ -55,6 +55,7 @@ def check(program, dtype, device, wanted=None):
     return reports
 
 
+@pytest.mark.slow
 def test_values_and_gradients_meet_the_numerics_rule(name, setting):
     program = EVERY_PROGRAM[name]
     for report in check(program, *SETTINGS[setting]):
@@ -83,6 +84,7 @@ def test_a_random_mask_and_score_function(seed):
     check(Program(function, (*shapes, ())), *SETTINGS[chooser.choice(list(SETTINGS))])
 
 
+@pytest.mark.slow
 def test_axes_in_a_random_order(seed):
     check(random_axes(random.Random(seed), least_queries=2), f32, "gfx90a")
 
@@ -171,6 +173,7 @@ def test_under_a_transformation(function):
 @pytest.mark.parametrize(
     "name", ["heads by repeat", "bias [1,H,Q,K]", "softmax, by hand", "cotangent of the logsumexp"]
 )
+@pytest.mark.slow
 def test_a_dump_is_rewritten_to_the_same_values_and_verifies(name):
     program = EVERY_PROGRAM[name]
     arguments = inputs(program, f32)["gaussian"]

@@ -42,6 +42,7 @@ def fits(compiled, plan):
 
 
 @pytest.mark.parametrize(("dtype", "length", "head"), [(bf16, 4096, 128), (f16, 1000, 80), (bf16, 2048, 256)])
+@pytest.mark.slow
 def test_causal_attention_on_sm_90(dtype, length, head, exhaustive):
     plan = plan_of(CAUSAL, *[Array((4, length, 16, head), dtype)] * 3)
     for compiled in compiled_kernels(plan, every_config=exhaustive and head == 128):
@@ -54,6 +55,7 @@ def step_plan(length, head, dtype=bf16, device="sm_90"):
 
 
 @pytest.mark.parametrize(("dtype", "head"), [(bf16, 128), (f16, 64), (bf16, 64), (f16, 128)])
+@pytest.mark.slow
 def test_the_backward_pass_on_sm_90(dtype, head, exhaustive):
     if not exhaustive and (dtype, head) != (bf16, 128):
         pytest.skip("needs --exhaustive")
@@ -64,6 +66,7 @@ def test_the_backward_pass_on_sm_90(dtype, head, exhaustive):
 
 
 @pytest.mark.parametrize(("device", "head"), [("sm_86", 256), ("sm_80", 128), ("gfx942", 128)])
+@pytest.mark.slow
 def test_the_backward_pass_fits_other_devices(device, head, exhaustive):
     if not exhaustive and device != "sm_86":
         pytest.skip("needs --exhaustive")
@@ -89,6 +92,7 @@ def test_the_benchmark_uses_wgmma_and_does_not_spill(workload, exhaustive):
 
 
 @pytest.mark.parametrize("device", [name for name in SUPPORTED if name != "sm_90"])
+@pytest.mark.slow
 def test_attention_and_convolutions_fit_other_devices(device, exhaustive):
     if not exhaustive and device not in ("sm_80", "gfx942"):
         pytest.skip("needs --exhaustive")
@@ -98,6 +102,7 @@ def test_attention_and_convolutions_fit_other_devices(device, exhaustive):
 
 
 @pytest.mark.parametrize("name", ["library, lengths", "one query, many keys", "logsumexp too", "vectors", "clipped"])
+@pytest.mark.slow
 def test_the_rarer_paths_compile(name):
     plan = plan_of(PROGRAMS[name].function, *PROGRAMS[name].arguments(bf16))
     assert {fits(compiled, plan) for compiled in compiled_kernels(plan)} == {True}
@@ -141,6 +146,7 @@ def test_narrow_groups_do_not_spill_without_matrix_units(device, exhaustive):
         (layer, [Array((3000, 56, 56, 256), f32), *LAYER[1:]]),
     ],
 )
+@pytest.mark.slow
 def test_offsets_past_two_billion_have_64_bits(function, arguments):
     plan = plan_of(function, *arguments)
     assert (

@@ -31,6 +31,7 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("seed", range(metafunc.config.getoption("--random-cases") or 24))
 
 
+@pytest.mark.slow
 def test_a_random_convolution_and_its_gradients_match_jax(seed):
     function, arguments, device = random_case(random.Random(seed))
     fused = interpreted(function, convolutions=True, device=device)
