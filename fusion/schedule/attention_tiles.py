@@ -156,7 +156,7 @@ class _Footprint:
             words += tile.rows * self._depth * self._size / 4 / threads
             words += scores * further_dots * (1.5 if self._is_amd else 2.6)
         if self._is_after_3_6 and not self._has_wgmma and not self._is_amd:  # very deep operands are fetched ahead
-            words += tile.columns * max(self._depth - 256, 0) / 140
+            words += tile.columns * max(self._depth - 256, 0) / 112
         if self._is_amd and not self._has_wide_warps:  # both halves of a warp hold each operand
             return words * 2.7
         if self._is_amd:  # a thread has 512 registers with four warps, and half of that with eight
