@@ -9,9 +9,10 @@ import numpy as np
 from fusion import get_device
 from fusion.hlo.ir import Module
 from fusion.hlo.reducers import make_reducer
-from fusion.jax_api import evaluate
+from fusion.jax_api.evaluate import evaluate
 from fusion.passes.inline import inline
 from fusion.plan import settings
+from fusion.plan.cost import Comparison
 from fusion.runtime import gpu
 from fusion.schedule import product_tiles, row_tiles
 from fusion.schedule.schedule import choose_schedule
@@ -36,6 +37,8 @@ def forced(schedule, always_tune):
 
     with ExitStack() as patches:
         patches.enter_context(mock.patch.object(settings, "choose_schedule", forced_schedule))
+        if schedule:  # a schedule that does not suit the size would be declined
+            patches.enter_context(mock.patch.object(Comparison, "loses", False))
         for module in (row_tiles, product_tiles) if always_tune else ():
             patches.enter_context(mock.patch.object(module, "_WORTH_TUNING", 0))
         yield
@@ -46,16 +49,7 @@ def as_function(module):
     entry = inline(module).entry
 
     def function(*arguments):
-        values = dict(zip(entry.parameters, arguments, strict=True))
-        for each in (each for each in entry.instructions if each.opcode not in ("parameter", "tuple")):
-            operands = [values[operand] for operand in each.operands]
-            is_reverse = each.opcode == "reverse"  # no region holds one, so `evaluate` has no rule for it
-            values[each] = (
-                jax.lax.rev(*operands, each.dimensions)
-                if is_reverse
-                else evaluate._value(each, operands, evaluate.fold_locally)
-            )
-        return [values[result] for result in entry.results]
+        return evaluate(entry, arguments)
 
     return function
 

@@ -38,7 +38,7 @@ def test_random_graphs_keep_their_values_in_place():
         graph = Graph(seed)
         function = as_function(fusion.parse(re.sub(r"\b(bf16|f16|f32)\b", "f64", str(graph.module))))
         flipped = [np.flip(x.astype(np.float64)) for x in graph.inputs]
-        compiled = checked(Graph, seed, lambda *xs, f=function: f(*map(jnp.flip, xs)), flipped, SCHEDULES[seed % 3])
+        compiled = checked(Graph, seed, lambda *xs, f=function: f(*temporaries(xs)), flipped, SCHEDULES[seed % 3])
         in_place += any(call.aliases for call in compiled.calls)
     assert in_place >= 2
 
@@ -59,3 +59,8 @@ def checked(graph_type, seed, program, inputs, schedule):
     for run in runs:
         assert_values(run.results, graph_type, seed, f"configuration {run.config}")
     return compiled
+
+
+def temporaries(arguments):
+    """Flipped copies. Without the barrier, a kernel would read the arguments backwards and need no copy."""
+    return [jax.lax.optimization_barrier(jnp.flip(x)) for x in arguments]
