@@ -155,8 +155,8 @@ class _Footprint:
         if self.family == "tf32" or not self._has_wgmma:  # the queries are in registers
             words += tile.rows * self._depth * self._size / 4 / threads
             words += scores * further_dots * (1.5 if self._is_amd else 2.6)
-        if self._is_after_3_6 and not self._has_wgmma and not self._is_amd:  # very deep operands are fetched ahead
-            words += tile.columns * max(self._depth - 256, 0) / 112
+        if not self._has_wgmma and not self._is_amd:  # very deep operands are fetched ahead
+            words += tile.columns * max(self._depth - 256, 0) / 100
         if self._is_amd and not self._has_wide_warps:  # both halves of a warp hold each operand
             return words * 2.7
         if self._is_amd:  # a thread has 512 registers with four warps, and half of that with eight
