@@ -155,8 +155,9 @@ class _Footprint:
         if self.family == "tf32" or not self._has_wgmma:  # the queries are in registers
             words += tile.rows * self._depth * self._size / 4 / threads
             words += scores * further_dots * (1.5 if self._is_amd else 2.6)
-        if not self._has_wgmma and not self._is_amd:  # very deep operands are fetched ahead
-            words += tile.columns * max(self._depth - 256, 0) / 100
+        if further_dots and self._depth > 256 and not self._has_wgmma and not self._is_amd:
+            # The gradients of very wide heads spill with eight warps, and their operands are fetched far ahead.
+            words += tile.columns * (self._depth - 256) / 100 if tile.warps < 8 else math.inf
         if self._is_amd and not self._has_wide_warps:  # both halves of a warp hold each operand
             return words * 2.7
         if self._is_amd:  # a thread has 512 registers with four warps, and half of that with eight
