@@ -35,6 +35,7 @@ def test_the_rewritten_module_gives_the_same_values(name):
 
 
 @pytest.mark.parametrize("name", INPUTS)
+@pytest.mark.slow
 def test_the_kernels_verify(name):
     verdicts = list(verify_plan(plan_module(load(name), fusion.get_device(), scope=EVERYTHING), interpret))
     assert bool(verdicts) == (name != "wrong_axis")

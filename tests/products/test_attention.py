@@ -53,6 +53,7 @@ def test_a_spelling_becomes_one_kernel_and_meets_the_numerics_rule(name, setting
     assert worst_share(fused(*arguments), module, arguments, device) <= 1
 
 
+@pytest.mark.slow
 def test_skipping_changes_no_value_under_a_random_mask(seed):
     chooser = random.Random(seed)
     function = masked(random_mask(chooser), chooser.choice([-1e9, -1e30, -np.inf]))
@@ -63,6 +64,7 @@ def test_skipping_changes_no_value_under_a_random_mask(seed):
     assert worst_share(run.results, module, arguments, "gfx90a") <= 1
 
 
+@pytest.mark.slow
 def test_axes_in_a_random_order(seed):
     program = random_axes(random.Random(seed))
     function, arguments = program.function, program.arguments(f32)

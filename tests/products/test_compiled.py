@@ -116,6 +116,7 @@ def test_the_rarer_paths_compile(name):
         *((device, None, False) for device in ("sm_75", "gfx90a", "gfx950")),
     ],
 )
+@pytest.mark.slow
 def test_tf32_instructions_appear_only_where_allowed(device, precision, has_tf32, exhaustive):
     x, w, head = Array((2, 9, 7, 12), f32), Array((3, 3, 4, 12), f32), Array((1, 1, 64, 16), f32)
     with jax.default_matmul_precision(precision):

@@ -99,6 +99,7 @@ NORMS = {
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("name", NORMS)
+@pytest.mark.slow
 def test_weight_gradients_come_from_the_same_read(name, kind):
     normalize, dims, weight_dims = NORMS[name]
     function = partial(workloads.gradients, normalize)

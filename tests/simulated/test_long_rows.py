@@ -11,6 +11,8 @@ from benchmarks import workloads
 from fusion.target.devices import ARCHITECTURES
 from tests.simulated.harness import Compiled
 
+pytestmark = pytest.mark.simulated
+
 RANDOM = np.random.default_rng(0)
 
 

@@ -13,6 +13,8 @@ from tests.neighbours import PROGRAMS, arguments_of, attend
 from tests.ptxsim.memory import Memory
 from tests.simulated.harness import SCHEDULES, Compiled, normal
 
+pytestmark = pytest.mark.simulated
+
 
 @pytest.mark.parametrize(("place", "name"), list(enumerate(PROGRAMS))[1::2])
 def test_values(place, name):
