@@ -20,6 +20,7 @@ from fusion.target.devices import Device
 from fusion.target.products import compute_type, sum_length
 from fusion.verify.references import as_computed, in_float64
 from fusion.verify.samples import Sample, draw
+from fusion.verify.saved_max import input_fitter
 from fusion.verify.shrink import affordable
 from fusion.verify.tolerance import COMPUTE_ULPS, compare, summation_ulps
 from fusion.verify.xla import compile_reference
@@ -63,14 +64,15 @@ def verify_kernel(
     rows, columns = space
     baseline = compile_reference(Module.of(as_computed(body, device)))
     exact = compile_reference(Module.of(in_float64(body)))
-    epsilon = sum_epsilon(body, device)
+    epsilon, fitted = sum_epsilon(body, device), input_fitter(body)
     smallest = min(result.shape.size for result in body.results)
     draws = min(ceil_div(_LEAST_SAMPLE, smallest), ceil_div(_MOST_ELEMENTS, rows * columns))
     generator, worst = np.random.default_rng(0), 0.0
     rounds = max(len(samples), len(kernel.launches[0].configs)) if rows * columns <= _MOST_FOR_ALL_ROUNDS else 2
     for config in range(rounds):
         sample = samples[config % len(samples)]
-        inputs = [[draw(p.shape, sample, columns, generator) for p in body.parameters] for _ in range(draws)]
+        drawn = [[draw(p.shape, sample, columns, generator) for p in body.parameters] for _ in range(draws)]
+        inputs = list(map(fitted, drawn))
         try:
             outputs = [_run_in_layout(kernel, each, run, config) for each in inputs]
         except KernelFault as fault:

@@ -52,6 +52,30 @@ def test_a_fast_tanh_is_held_to_its_own_bound(device):
     assert verdict.mismatch == ""
 
 
+def capped_attention_gradients(dtype):
+    def attend(q, k, v):
+        scores = 30 * jnp.tanh(jnp.einsum("bqhd,bkhd->bhqk", q, k, preferred_element_type=jnp.float32) / 30)
+        return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores).astype(dtype), v)
+
+    def gradients(q, k, v, cotangent):
+        return jax.vjp(attend, q, k, v)[1](cotangent)
+
+    return plan_module(lowered(gradients, *[jax.ShapeDtypeStruct((1, 70, 2, 64), dtype)] * 4), fusion.get_device())
+
+
+def test_gradients_that_recompute_a_softmax_pass_when_right_and_fail_with_a_small_fault():
+    def run_with_fault(kernel, operands, config):
+        source = kernel.source.replace("tl.exp2(sub", "tl.exp2(1.03 * sub")
+        return interpret(replace(kernel, source=source), operands, config)
+
+    def wrong_patterns(run):
+        verdicts = verify_plan(capped_attention_gradients(jnp.bfloat16), run)
+        return [fused.pattern for fused, verdict in verdicts if verdict.mismatch]
+
+    assert wrong_patterns(interpret) == []
+    assert wrong_patterns(run_with_fault) == ["attention-backward"]
+
+
 def test_a_big_region_runs_on_few_rows_with_its_own_schedule():
     def masked(x, bias):
         return jax.nn.softmax(x + bias[:, None]).transpose(1, 0, 2, 3)
