@@ -90,7 +90,13 @@ def test_an_export_with_a_symbolic_batch_is_refused(request):
         fusion.load(request.config.getoption("--corpus") / "wild/symbolic_batch.mlir")
 
 
-def test_every_diamond_of_a_full_model_fuses(full):
+# The parts of the first norm, whose kernels would make XLA store the embeddings that it otherwise gathers again.
+DECLINED = {"hf_gpt2_grad_bf16_full.hlo": 6, "hf_llama_grad_bf16_full.hlo": 1}
+
+
+def test_every_diamond_of_a_full_model_fuses_unless_it_would_lose(full):
     report = fusion.explain(fusion.load(full))
-    assert [entry for entry in report.missed if entry.code not in ("no-diamond", "cross-tensor")] == []
+    missed = [entry for entry in report.missed if entry.code not in ("no-diamond", "cross-tensor")]
+    assert [entry.code for entry in missed] == ["not-profitable"] * DECLINED.get(full.name, 0)
+    assert all(entry.estimate.traffic > entry.estimate.xla_traffic for entry in missed)
     assert report.fusions or "groupconv" in full.name

@@ -17,7 +17,7 @@ from fusion.plan.xla.graph import Steps
 # Smaller losses do not count, so that a small test runs the kernels that the real sizes would.
 _TRAFFIC_SLACK, _SCRATCH_SLACK = 1e6, 9e6  # bytes
 _TRAFFIC_TIE = 0.01  # as a share of the fusions' own traffic
-_SCRATCH_TIE = 0.04  # as a share of what XLA needs there
+_SCRATCH_TIE = 0.04  # as a share of what XLA needs for the whole computation
 _SAFE_GAIN = 2  # times their own traffic; a smaller gain has to hold against XLA at its best too
 _MOVES, _MOST_NEARBY = opcodes.INDEXING | {"scatter", "transpose"}, 24
 
@@ -38,6 +38,7 @@ class Comparison(NamedTuple):
     fusions: Sequence[Fusion]
     edge: Instruction | None  # the largest value that XLA has to store only for them
     is_beside_a_move: bool  # XLA rewrites those and chooses layouts for them, which the model leaves out
+    peak_scratch: int  # the most that XLA is known to need anywhere in the computation
 
     @property
     def saving(self) -> int:
@@ -58,7 +59,7 @@ class Comparison(NamedTuple):
 
     @property
     def loses(self) -> bool:
-        more_scratch = self.fused.scratch > (1 + _SCRATCH_TIE) * self.without.scratch + _SCRATCH_SLACK
+        more_scratch = self.fused.scratch - self.without.scratch > _SCRATCH_TIE * self.peak_scratch + _SCRATCH_SLACK
         return more_scratch or self.saving <= self._least_saving
 
     @property
@@ -92,13 +93,14 @@ class CostModel:
 
         comparison = model.compare(fusions)
         if not comparison.loses:
-            model.commit(fusions)
+            model.commit(comparison)
     """
 
     def __init__(self, computation: Computation) -> None:
         self._by_name = {instruction.name: instruction for instruction in computation.instructions}
         self._graph, self._walls = Dataflow(computation), dict[Instruction, Wall]()
         self._after: dict[Hashable, Steps] = {}  # a model repeats its layers
+        self._peak_scratch = 0
 
     def compare(self, fusions: Sequence[Fusion]) -> Comparison:
         walls = list(map(self._wall, fusions))
@@ -112,9 +114,9 @@ class CostModel:
             without = estimate(before, at_best)
             forced = (value for value in edges if numbers[value] not in without.stored)
             edge = max(forced, key=lambda value: value.shape.bytes, default=None)
-            return Comparison(
-                without, estimate(after, at_best), fusions, edge, bool(edge and self._is_beside_a_move(edge))
-            )
+            is_beside_a_move = bool(edge and self._is_beside_a_move(edge))
+            peak = max(self._peak_scratch, without.scratch)
+            return Comparison(without, estimate(after, at_best), fusions, edge, is_beside_a_move, peak)
 
         likeliest = compared(at_best=False)
         if likeliest.loses or likeliest.saving > _SAFE_GAIN * likeliest.own_traffic:
@@ -122,8 +124,9 @@ class CostModel:
         cautious = compared(at_best=True)
         return cautious if cautious.loses else likeliest
 
-    def commit(self, fusions: Sequence[Fusion]) -> None:
-        for wall in map(self._wall, fusions):
+    def commit(self, comparison: Comparison) -> None:
+        self._peak_scratch = comparison.peak_scratch
+        for wall in map(self._wall, comparison.fusions):
             self._walls[self._graph.contract(wall.operands, wall.results)] = wall
 
     def _is_beside_a_move(self, value: Instruction) -> bool:

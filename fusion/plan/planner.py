@@ -64,9 +64,9 @@ class Planner:
         obstacles: dict[Instruction, Obstacle] = {}
         for seed in matcher.seeds():
             if best := self._decide(seed, matcher.proposals(seed), objection, model, obstacles):
-                matcher.commit(tuple(fusion.match for fusion in best))
+                matcher.commit(tuple(fusion.match for fusion in best.fusions))
                 model.commit(best)
-                committed[seed] = best
+                committed[seed] = best.with_savings()
         fusions = [replace(self._named(fusion), runs=runs) for seed in seeds for fusion in committed.get(seed, ())]
         fused = {instruction for fusion in fusions for instruction in fusion.match.covered}
         missed = [Missed(seed, obstacles.get(seed, NO_DIAMOND)) for seed in seeds if seed not in fused]
@@ -81,8 +81,8 @@ class Planner:
         objection: Objection,
         model: CostModel,
         obstacles: dict[Instruction, Obstacle],
-    ) -> list[Fusion]:
-        """The fusions of the proposal that saves most, if any does not lose. `obstacles` gets the reasons."""
+    ) -> Comparison | None:
+        """The proposal that saves most, if any does not lose. `obstacles` gets the reasons."""
         best: Comparison | None = None
         reasons: dict[Instruction, Obstacle] = {}
         for proposal in proposals:
@@ -93,7 +93,7 @@ class Planner:
                 comparison = model.compare(list(map(self._scheduled, proposal)))
                 # Whoever asks for convolutions or for one kind of schedule wants to see those kernels.
                 if self.settings.forced_kind or proposal[0].region.windowed:
-                    return comparison.with_savings()
+                    return comparison
                 if not comparison.loses:
                     best = comparison if not best or comparison.clearly_beats(best) else best
                     if not comparison.may_gain_by_trimming:
@@ -102,7 +102,7 @@ class Planner:
                 obstacle = comparison.loss()
             reasons = {each: obstacle for candidate in proposal for each in (seed, *candidate.reductions)} | reasons
         obstacles |= reasons
-        return best.with_savings() if best else []
+        return best
 
     def _scheduled(self, candidate: Candidate) -> Fusion:
         region = self.settings.kernel_region(candidate.region)
