@@ -113,6 +113,17 @@ PROGRAMS = {
     "crop": (lambda x: jnp.split(softmax(x), [9, 50], -1)[::2], ROWS),
     "slice of columns, backward": (pulled_back(lambda x: log_softmax(x[..., 3:60])), ROWS, (3, 5, 57)),
     "slice of rows, backward": (pulled_back(lambda x: rms_norm(jnp.sin(x)[:, 1:])), ROWS, (3, 4, 70)),
+    "dynamic slice afterwards, backward": (
+        pulled_back(lambda x, at: lax.dynamic_slice(softmax(x), (at, 0, at * 9), (2, 5, 33))),
+        ROWS,
+        np.int32(1),
+        (2, 5, 33),
+    ),
+    "update of a constant, clamped": (
+        lambda x, at: softmax(lax.dynamic_update_slice(jnp.full(ROWS, -2, x.dtype), x, (-at, at - 997, at))),
+        (2, 2, 33),
+        np.int32(999),
+    ),
     "shifted loss": (lambda x, tokens: picked(log_softmax(x[:, :-1]), tokens[:, 1:]), ROWS, TOKENS),
     "language head": (jax.value_and_grad(head_loss, has_aux=True), ROWS, TOKENS, (3, 5)),
     "group norm, backward": (trained(group_norm), (2, 24, 16), (2, 24, 16), (16,)),

@@ -64,6 +64,12 @@ def stays(move: Move, size: int, result: Instruction) -> bool:
     return move.along is not None and move == Move(move.along) and size == result.shape.dims[move.along]
 
 
+def updated_window(update: Instruction) -> Instruction:
+    """The dynamic slice of the elements that a dynamic update replaces."""
+    whole, window, *starts = update.operands
+    return Instruction(update.name, window.shape, "dynamic-slice", (whole, *starts))
+
+
 def index_dimensions(gather: Instruction) -> list[int | None]:
     """For each dimension of a gather's indices, the result's that it becomes; None for the index vector."""
     batch = iter(axis for axis in range(gather.shape.rank) if axis not in gather.integers("offset_dims"))

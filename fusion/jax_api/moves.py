@@ -55,6 +55,7 @@ def may_be_sharded(move: Instruction, equation: jex.JaxprEqn, is_partitioned: bo
 
     Types say so on an explicit mesh. On an automatic one, we trust only the pick of one entry of a stack.
     """
+    move = indexing.updated_window(move) if move.opcode == "dynamic-update-slice" else move
     if indexing.move_objection(move):
         return False
     types: list[Any] = [atom.aval for atom in equation.invars]

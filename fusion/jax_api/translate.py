@@ -219,9 +219,7 @@ class Translation:
             )
             reduce = add("reduce", *operands, start, dimensions=integer_list(params["axes"]))
             reduce.called = {"to_apply": (reducers.make_reducer(REDUCTIONS[name], shape.dtype),)}
-            if jax_internals.is_placed(equation):  # as by `compute_on` or `set_xla_metadata`
-                reduce.attributes = {**reduce.attributes, "frontend_attributes": '{placed="true"}'}
-            return reduce
+            return _placed(reduce) if jax_internals.is_placed(equation) else reduce
         if name in ARG_REDUCTIONS:
             return arg_reduction(self._builder, equation, operands[0], shape)
         if move := move_attributes(name, params, operands):
@@ -244,7 +242,15 @@ class Translation:
         opcode = _OPAQUE_OPCODES.get(name, "custom-call")
         instruction = self._builder.add(opcode, shape, *operands, name=name, equation=number)
         describe_opaque(instruction, equation)
+        if opcode == "dynamic-update-slice":  # a kernel may take it in, once it is restated
+            return _placed(instruction) if jax_internals.is_placed(equation) else self._marked(instruction, equation)
         return instruction
+
+
+def _placed(instruction: Instruction) -> Instruction:
+    """Keeps out of kernels what `compute_on` or `set_xla_metadata` has placed."""
+    instruction.attributes = {**instruction.attributes, "frontend_attributes": '{placed="true"}'}
+    return instruction
 
 
 def opcode_of_primitive(name: str) -> str:

@@ -35,7 +35,7 @@ def with_pad(candidate: Candidate, roles: Roles) -> Candidate:
         if len(users) != 1 or users[0].opcode != "pad" or graph.named[name] is graph.root:
             continue
         pad, axis_map = users[0], region.map_of(result)
-        if pad in graph.claimed or roles.obstacle(pad) or not region.space.is_full(axis_map):
+        if pad in graph.claimed or pad in roles.helpers or roles.obstacle(pad) or not region.space.is_full(axis_map):
             continue
         padded = [(axis_map[axis], each) for axis, each in enumerate(padding_of(pad)) if any(each)]
         if len(padded) == 1 and len(padded[0][0]) == 1 and pad.shape.size <= _MOST_GROWTH * result.shape.size:

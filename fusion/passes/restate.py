@@ -12,6 +12,7 @@ from fusion.passes.outer_products import restated_outer_product
 from fusion.passes.picks import restated_pick
 from fusion.passes.slices import restated_slice
 from fusion.passes.staged_sums import restated_staged_sum
+from fusion.passes.updates import restated_update
 from fusion.target.support import Predicate
 
 
@@ -41,6 +42,8 @@ def restate(computation: Computation, is_supported: Predicate) -> Restated:
                     if has_joins and instruction.opcode == "slice"
                     else None
                 )
+            case "dynamic-update-slice":
+                yield restated_update(builder, instruction)
             case "reduce":
                 yield columns.restated_reduce(builder, instruction) if has_joins else None
                 yield restated_staged_sum(builder, instruction, original, users)

@@ -74,19 +74,22 @@ def _static_spans(instruction: Instruction) -> tuple[_Span, ...]:
 
 
 def _dynamic_spans(builder: Builder, instruction: Instruction) -> tuple[_Span, ...] | None:
-    """A start is clamped, so that the slice lies within its operand."""
-    (whole, *starts), dims = instruction.operands, instruction.shape.dims
-    are_indices = all(not start.shape.dims and start.shape.dtype in _INDEX_TYPES for start in starts)
-    if not are_indices or not len(starts) == len(dims) == whole.shape.rank:
+    if (starts := clamped_starts(builder, instruction)) is None:
         return None
-    spans = []
-    for start, size, length in zip(starts, dims, whole.shape.dims, strict=True):
-        if size >= length:
-            spans.append(_Span(size))
-            continue
-        least, most = (builder.scalar(start.shape.dtype, str(limit)) for limit in (0, length - size))
-        spans.append(_Span(size, builder.convert(builder.add("clamp", start.shape, least, start, most), "s32")))
-    return tuple(spans)
+    return tuple(_Span(size, starts.get(axis, 0)) for axis, size in enumerate(instruction.shape.dims))
+
+
+def clamped_starts(builder: Builder, dynamic_slice: Instruction) -> dict[int, Instruction] | None:
+    """For each dimension that it shortens, the start as an s32, clamped so that the slice lies within its operand."""
+    whole, *starts = dynamic_slice.operands
+    if any(start.shape.dtype not in _INDEX_TYPES for start in starts):
+        return None
+    clamped = {}
+    for axis, (start, size, length) in enumerate(zip(starts, dynamic_slice.shape.dims, whole.shape.dims, strict=True)):
+        if size < length:
+            least, most = (builder.scalar(start.shape.dtype, str(limit)) for limit in (0, length - size))
+            clamped[axis] = builder.convert(builder.add("clamp", start.shape, least, start, most), "s32")
+    return clamped
 
 
 def _before(user: Instruction, operand: Instruction, spans: tuple[_Span, ...]) -> tuple[_Span, ...]:

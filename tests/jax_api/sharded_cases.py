@@ -50,6 +50,10 @@ def modulation_gradient(cotangent, x, scale):
     return jax.vjp(lambda x, scale: rms_norm(x, 1 + scale[:, None]), x, scale)[1](cotangent)
 
 
+def softmax_of_window(x, at):
+    return jax.nn.softmax(jax.lax.dynamic_update_slice_in_dim(jnp.zeros_like(x), x[:, :9], at, 1))
+
+
 def every_combiner(x):
     positive = (x > 2).any(-1, keepdims=True) ^ (x > -2).all(-1, keepdims=True)
     return jnp.where(positive, x - x.min(-1, keepdims=True), x * (1 + x / 9).prod(-1, keepdims=True))
@@ -77,6 +81,7 @@ CASES = {
     "rows": Case(rms_norm, (X, SCALE), (P(BOTH), P()), 2),
     "rows on the minor mesh axis": Case(jax.nn.softmax, (X,), (P("b"),), 4),
     "two parallel axes and a mask of positions": Case(causal_softmax, (CUBE,), (P("b", "a"),), 4),
+    "an update of zeros": Case(softmax_of_window, (X, np.int32(5)), (P(BOTH), P()), 2),
     "groups": Case(group_norm, (X,), (P("a", "b"),), 8),
     "weight gradient": Case(rms_norm_backward, (G, X, SCALE), (P("a"), P("a"), P()), 4, SUMS),
     "weight gradient, one row each": Case(

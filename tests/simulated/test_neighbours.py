@@ -30,11 +30,15 @@ def test_values(place, name):
         (lambda x, n: softmax(x[n]), [*normal((3, 16, 64)), np.int32(1)]),
         (lambda table, rows: softmax(table[rows]), [*normal((64, 64)), np.arange(3, 51, 3, dtype=np.int32)]),
         (
+            lambda x, y, n: softmax(y[:, :64] + lax.dynamic_update_slice_in_dim(jnp.zeros((16, 64)), x, n, 0)),
+            [*normal((6, 64), (16, 128)), np.int32(3)],
+        ),
+        (
             lambda q, k, v: attend(q, k[1], v[0]),
             normal((16, 2, 16), (2, 64, 2, 16), (2, 64, 2, 16), dtype=jnp.bfloat16),
         ),
     ],
-    ids=["slice", "strided slice", "dynamic slice", "gather", "stacked cache"],
+    ids=["slice", "strided slice", "dynamic slice", "gather", "update of zeros", "stacked cache"],
 )
 def test_the_declared_bytes_are_those_that_the_kernel_touches(function, arguments, monkeypatch):
     touched = {}
