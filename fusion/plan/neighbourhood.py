@@ -5,7 +5,6 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from fusion.hlo import opcodes
-from fusion.hlo.dots import sides
 from fusion.hlo.ir import Instruction, post_order
 from fusion.hlo.shape import Shape
 from fusion.match.dataflow import Dataflow
@@ -14,19 +13,17 @@ from fusion.plan.xla.graph import (
     INPUT,
     LATE_INPUT,
     OUR_KERNEL,
-    REORDERING,
     RUNNING,
     STRIDED_SLICE,
     Step,
     Steps,
 )
-from fusion.target.products import sum_length
+from fusion.plan.xla.layouts import broadcast_operands, dot_operands
 
 _MOST_NEIGHBOURS = 150  # keeps planning linear in the size of the module
 _LARGE_COMPUTATION, _MOST_NEIGHBOURS_THERE = 4000, 70  # instructions; and quick for an unrolled model
 _MOST_USERS = 24  # a value with more, such as a mask that all layers share, does not make them neighbours
 _BLOCK = 16  # the elements of a cumulative operation that share one carry
-_SHORTEST_SPLIT_SUM, _LARGEST_SPLIT_RESULT, _SPLIT_ALIGNMENT = 4096, 2**20, 32  # elements
 _STRIDE = re.compile(r":\d+:(?!1\])")
 
 
@@ -84,7 +81,9 @@ class Neighbourhood:
                 steps.append(Step(CARRIES, (), step.size // _BLOCK, step.bytes // _BLOCK, operands))
                 step = step._replace(operands=(*operands, len(steps) - 1))
             elif step.opcode == "dot":
-                step = step._replace(operands=_dot_operands(value, operands, steps))
+                step = step._replace(operands=dot_operands(value, operands, steps))
+            elif step.opcode == "broadcast":
+                step = step._replace(operands=broadcast_operands(value, operands, steps, self._graph.users))
             numbers[value] = len(steps)
             steps.append(step)
         return tuple(steps), numbers
@@ -136,36 +135,6 @@ def _step(value: Instruction, opcode: str, operands: tuple[int, ...], is_kept: b
         opcode = STRIDED_SLICE
     size = shape.bytes if shape.is_array or opcode == "reduce" else 0  # a tuple's elements have its memory
     return Step(opcode, shape.dims, shape.size, size, operands, axes, is_kept)
-
-
-def _dot_operands(dot: Instruction, operands: tuple[int, ...], steps: list[Step]) -> tuple[int, ...]:
-    """Adds a step for each operand that XLA copies first.
-
-    It moves batch axes to the front. If the operand is cut from an array that is updated in place, such as a key
-    cache, it reorders that array too, there and back, and each dot pays for its part.
-
-    It divides a long sum with a small result among programs, and pads it so that the parts are equal. Its own kernels
-    write that padding as they go, but ours do not.
-    """
-    length = sum_length(dot)
-    pads = length >= _SHORTEST_SPLIT_SUM and length % _SPLIT_ALIGNMENT != 0 and dot.shape.size <= _LARGEST_SPLIT_RESULT
-    read = []
-    for number, side in zip(operands, sides(dot), strict=False):
-        step = steps[number]
-        is_ours = step.opcode == "get-tuple-element" and steps[step.operands[0]].opcode == OUR_KERNEL
-        is_batch_first = all(
-            size == 1 or axis in side.batch for axis, size in enumerate(step.dims[: max(side.batch, default=0)])
-        )
-        if pads if is_ours else not is_batch_first:
-            steps.append(Step("pad", step.dims, step.size, step.bytes, (number,)))
-            number, source = len(steps) - 1, step
-            while source.opcode in ("dynamic-slice", "reshape", "slice"):
-                source = steps[source.operands[0]]
-            if source.opcode == "dynamic-update-slice":
-                steps.append(Step(REORDERING, step.dims, step.size, step.bytes, (number,), traffic=4 * step.bytes))
-                number += 1
-        read.append(number)
-    return tuple(read)
 
 
 def _is_input(value: Instruction) -> bool:

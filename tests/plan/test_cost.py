@@ -7,8 +7,10 @@ from jax.nn import softmax
 
 import fusion
 from benchmarks.neighbours import program
+from benchmarks.never_worse import outcome_of
 from fusion.bench.absent_gpu import compile_for_h100
 from fusion.bench.xla_traffic import compiled_cost
+from tests.neighbours import rms_norm, rope, trained
 from tests.products.checks import module_of
 
 Array = jax.ShapeDtypeStruct
@@ -108,6 +110,22 @@ def test_attention_on_one_projection_that_it_loads_twice_can_be_planned():
     types = (Array(shape, jnp.bfloat16) for shape in ((2, 256, 64), (64, 64), (64, 192)))
     fusions = fusion.jit(jax.value_and_grad(loss, (0, 1, 2))).explain(*types)._plan.fusions
     assert len(fusions) == 3 and all(r.shape.size < 2 * 2 * 256**2 for f in fusions for r in f.region.body.results)
+
+
+@pytest.mark.offline_gpu
+@pytest.mark.parametrize(("seed", "is_declined"), [(220, True), (269, False)], ids=["transposed", "dynamic slice"])
+def test_a_gradient_needs_no_array_that_xla_does_without(seed, is_declined):
+    outcome = outcome_of(program(seed))
+    assert (outcome.is_worse, outcome.is_declined) == (False, is_declined)
+
+
+@pytest.mark.offline_gpu
+def test_the_saving_counts_xlas_separate_kernels_for_concatenations():
+    function = trained(lambda x, angles: rope(rms_norm(x), angles))
+    arguments = *[Array((4096, 16, 128), jnp.float32)] * 2, Array((4096, 1, 64), jnp.float32)
+    fused = fusion.jit(function, device="sm_90", strict=True)
+    xla, ours = (compiled_cost(compile_for_h100(each, *arguments)).traffic for each in (jax.jit(function), fused))
+    assert 1 / 1.5 < fused.explain(*arguments).bytes_saved / (xla - ours) < 1.5
 
 
 @pytest.mark.offline_gpu

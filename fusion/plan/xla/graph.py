@@ -55,6 +55,7 @@ class Kernel:
     concatenates: bool = False  # then it can follow XLA's Triton kernel, but not feed it
     moved: set[int] = field(default_factory=set)  # what it reads at other places than it writes
     fixed_traffic: int | None = None
+    ends_in_concatenation: bool = False  # but for elementwise code; its emitter writes only one result
 
     def traffic(self, steps: Steps) -> float:
         """Each byte counts once, however often the kernel reads it."""

@@ -116,4 +116,6 @@ def _joined(producer: Kernel, reader: Kernel) -> Kernel:
         producer.fits_triton and reader.fits_triton,
         producer.concatenates or reader.concatenates,
         reader.moved.union(producer.reads if value in reader.moved else producer.moved),
+        ends_in_concatenation=reader.ends_in_concatenation
+        or (producer.ends_in_concatenation and reader.emitter is Emitter.LOOP and value not in reader.moved),
     )

@@ -57,4 +57,6 @@ def _may_also_write(reader: Kernel, producer: Kernel) -> bool:
 def _are_compatible(one: Kernel, other: Kernel) -> bool:
     if one.extent != other.extent or not {one.emitter, other.emitter} <= {Emitter.LOOP, Emitter.REDUCTION}:
         return False
+    if one.ends_in_concatenation or other.ends_in_concatenation:
+        return False
     return not one.reduction or not other.reduction or one.reduction == other.reduction

@@ -20,6 +20,7 @@ from fusion.plan.xla.graph import (
 
 _SHORTEST_REDUCTION = 16  # XLA unrolls a shorter one inside a loop
 _TRITON_TILE = 128
+_MOST_EMITTED_PIECES = 4  # a concatenation of more is an ordinary loop
 _WARP, _DIVERGENT_WORK = 32, 20.0  # XLA charges this for a concatenation whose seam divides a warp
 _SELECTING = frozenset({"broadcast", "dynamic-slice", "gather", "slice", STRIDED_SLICE})
 _IN_TRITON = opcodes.ELEMENTWISE | opcodes.VIEWS | opcodes.GENERATORS | {"slice"}
@@ -98,6 +99,7 @@ class Unfused:
             pieces = [self.steps[operand] for operand in step.operands]
             is_aligned = all(piece.dims[axis] % _TRITON_TILE == 0 for piece in pieces for axis in step.axes)
             kernel.concatenates, kernel.fits_triton = True, is_aligned and all(p.opcode != "slice" for p in pieces)
+            kernel.ends_in_concatenation = len(pieces) <= _MOST_EMITTED_PIECES
             if any(axis and pieces[0].dims[axis] % _WARP for axis in step.axes):
                 kernel.work[number] = _DIVERGENT_WORK * step.size
         elif opcode == CARRIES:
