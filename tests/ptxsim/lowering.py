@@ -5,9 +5,11 @@ import dataclasses
 import threading
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import jax
 import numpy as np
+from jax._src.lax.control_flow import loops
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
@@ -98,7 +100,9 @@ def simulate(jitted: Any, *args: Any, **options: Any) -> Any:
 
 
 def _lower(jitted: Any, args: tuple[Any, ...]) -> Any:
-    return jitted.trace(*args).lower(lowering_platforms=("cuda",))
+    # XLA:CPU aborts on the scan that JAX makes of a cumulative sum for CUDA, so that gets the portable form.
+    with mock.patch.object(loops, "_is_supported_cumred", return_value=False, create=True):
+        return jitted.trace(*args).lower(lowering_platforms=("cuda",))
 
 
 def _triton_calls(module: Any) -> list[Any]:
