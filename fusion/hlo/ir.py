@@ -59,15 +59,22 @@ class Instruction:
 
     def rewired(self, new: Mapping["Instruction", "Instruction"]) -> "Instruction":
         """A copy that reads the counterparts of this instruction's predecessors."""
+        copy = self.with_operands(tuple(map(new.__getitem__, self.operands)))
+        if self.control_predecessors:
+            copy.control_predecessors = tuple(new[earlier] for earlier in self.control_predecessors)
+        return copy
+
+    def with_operands(self, operands: tuple["Instruction", ...]) -> "Instruction":
+        """Several times as fast as `dataclasses.replace`, which matters in a large module."""
         return Instruction(
             self.name,
             self.shape,
             self.opcode,
-            tuple([new[operand] for operand in self.operands]),
+            operands,
             self.attributes,
             self.literal,
             self.called,
-            tuple([new[earlier] for earlier in self.control_predecessors]),
+            self.control_predecessors,
             self.location,
             self.source,
             self.implied_rounding,

@@ -45,7 +45,7 @@ class Shape:
         return tuple(range(self.rank)) if self.layout is None else self.layout[::-1]
 
     def with_dtype(self, dtype: str) -> "Shape":
-        return replace(self, dtype=dtype)
+        return Shape(dtype, self.dims, self.layout, self.layout_details, self.dynamic_dims, self.elements)
 
     def without_layout(self) -> "Shape":
         elements = tuple(element.without_layout() for element in self.elements)

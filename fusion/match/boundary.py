@@ -1,7 +1,6 @@
 """The edge of a region: what it computes, what it loads, and what leaves it."""
 
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import replace
 
 from fusion.hlo.builder import Builder
 from fusion.hlo.indexing import slice_text
@@ -100,8 +99,8 @@ class Boundary:
             elif instruction.opcode == "reduce" and len(read) == 1 and depth_of(read[0][1]):
                 copy = _unrolled(instruction, copies[read[0]], axis_map, builder, maps)
             else:
-                name = builder.names.fresh(name)
-                copy = builder.keep(replace(instruction, name=name, operands=tuple(copies[each] for each in read)))
+                copy = builder.keep(instruction.with_operands(tuple(copies[each] for each in read)))
+                copy.name = builder.names.fresh(name)
             if read is not None:
                 covered[instruction] = None
             copies[use], maps[copy.name] = copy, axis_map

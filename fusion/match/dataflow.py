@@ -70,7 +70,7 @@ class Dataflow:
 
     def _connect(self, node: Instruction, reads: tuple[Instruction, ...]) -> None:
         self._reads[node] = reads
-        self.depth[node] = 1 + max([self.depth[value] for value in reads], default=0)
+        self.depth[node] = 1 + max(map(self.depth.__getitem__, reads)) if reads else 1
         for value in reads:
             self.users[value][node] = None
 

@@ -115,7 +115,7 @@ class _Widening:
         for instruction in self._computation.instructions:
             carries = instruction in leads_to_wide and not unrounded.isdisjoint(instruction.operands)
             if instruction not in self._refused and not carries:
-                copy = replace(instruction, operands=tuple(map(self._as_written, instruction.operands)))
+                copy = instruction.with_operands(tuple(map(self._as_written, instruction.operands)))
                 self._narrow[instruction] = self._builder.keep(copy)
             else:
                 copy = self._builder.keep(widened(instruction, tuple(map(self._as_wide, instruction.operands))))

@@ -74,7 +74,7 @@ def get_device(name: str = "sm_90", triton_version: str | None = None, fast_math
 
 def as_device(device: Device | str, fast_math: bool = False) -> Device:
     if isinstance(device, Device):
-        return replace(device, fast_math=device.fast_math or fast_math)
+        return replace(device, fast_math=True) if fast_math else device
     return get_device(device, fast_math=fast_math)
 
 
