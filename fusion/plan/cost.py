@@ -145,5 +145,9 @@ class CostModel:
         operands, results = (
             tuple(by_name[n] for n in names if n in by_name) for names in (match.operands, match.results)
         )
-        overwritable = () if fusion.region.contractions else tuple(range(len(operands)))
+        region = fusion.region
+        # Another program, or a later trip of a loop, may still need what a kernel reads at moved indices.
+        loads = zip(match.operands, region.body.parameters, strict=True)
+        needed = {name for name, parameter in loads if region.contractions or region.private_axes(parameter)}
+        overwritable = tuple(number for number, operand in enumerate(operands) if operand.name not in needed)
         return Wall(operands, results, fusion.cost.crossing, fusion.cost.scratch, overwritable)

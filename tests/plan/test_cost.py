@@ -113,10 +113,15 @@ def test_attention_on_one_projection_that_it_loads_twice_can_be_planned():
 
 
 @pytest.mark.offline_gpu
-@pytest.mark.parametrize(("seed", "is_declined"), [(220, True), (269, False)], ids=["transposed", "dynamic slice"])
-def test_a_gradient_needs_no_array_that_xla_does_without(seed, is_declined):
-    outcome = outcome_of(program(seed))
-    assert (outcome.is_worse, outcome.is_declined) == (False, is_declined)
+@pytest.mark.parametrize("seed", [205, 220, 251], ids=["reused by a reduction", "transposed", "rolled"])
+def test_a_gradient_needs_no_array_that_xla_does_without(seed):
+    assert not outcome_of(program(seed)).is_worse
+
+
+@pytest.mark.offline_gpu
+def test_the_gradient_of_a_dynamic_slice_is_taken_in_rather_than_declined():
+    outcome = outcome_of(program(269))
+    assert not outcome.is_worse and outcome.ours.traffic < 0.7 * outcome.xla.traffic
 
 
 @pytest.mark.offline_gpu

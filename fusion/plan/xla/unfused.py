@@ -121,3 +121,4 @@ class Unfused:
         if length >= _SHORTEST_REDUCTION:
             kernel.emitter, kernel.extent = Emitter.REDUCTION, operand.size
             kernel.reduction = operand.size // length, is_along_memory
+            kernel.moved = set()  # it has read an element before another result of the kernel replaces that
