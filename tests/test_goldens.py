@@ -30,6 +30,7 @@ def test_the_rewritten_module(name, golden):
 
 
 @pytest.mark.parametrize("name", [name for name in INPUTS if name != "transformer_block"])  # too big for a CPU
+@pytest.mark.slow
 def test_the_rewritten_module_gives_the_same_values(name):
     assert_same_values(load(name), fusion.rewrite(load(name), DEVICE, convolutions=True))
 

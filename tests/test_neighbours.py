@@ -45,6 +45,7 @@ def test_nothing_large_is_left_beside_the_kernels(name, kind):
 
 
 @pytest.mark.parametrize("name", list(PROGRAMS)[::3])
+@pytest.mark.slow
 def test_under_fusion_jit_in_bf16(name):
     function, arguments = PROGRAMS[name][0], arguments_of(name, jnp.bfloat16)
     fused, written = interpreted(function), module_of(function, *arguments)
@@ -55,6 +56,7 @@ def test_under_fusion_jit_in_bf16(name):
 
 
 @pytest.mark.parametrize("name", ["dynamic slice", "roll", "gather by two indices", "distances", "language head"])
+@pytest.mark.slow
 def test_xla_gets_the_same_from_a_rewritten_module_and_from_a_region(name):
     written = module_of(PROGRAMS[name][0], *arguments_of(name, np.float32))
     assert_same_values(written, fusion.rewrite(written))

@@ -26,6 +26,7 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("first_seed", range(0, metafunc.config.getoption("--random-cases") or 60, BATCH))
 
 
+@pytest.mark.slow
 def test_random_graphs_keep_their_values(first_seed):
     kinds_run = set()
     for seed in range(first_seed, first_seed + BATCH):
@@ -33,6 +34,7 @@ def test_random_graphs_keep_their_values(first_seed):
     assert kinds_run == set(KINDS)
 
 
+@pytest.mark.slow
 def test_random_graphs_with_dots_keep_their_values(first_seed):
     with_attention = 0
     for seed in range(first_seed, first_seed + BATCH):

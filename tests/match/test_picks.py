@@ -28,6 +28,7 @@ PICKS = {
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("spelling", PICKS)
+@pytest.mark.slow
 def test_the_loss_and_its_gradient_are_one_kernel(spelling, kind):
     def losses_and_gradient(logits, labels):
         losses, pullback = jax.vjp(lambda z: jax.nn.logsumexp(z, -1) - PICKS[spelling](z, labels), logits)

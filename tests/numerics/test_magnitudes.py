@@ -121,6 +121,7 @@ def error(got, right):
         return abs(np.asarray(got, np.float64) - right).max() / abs(right).max()
 
 
+@pytest.mark.slow
 def test_rows(check, name, what):
     check(ROW_PROGRAMS[name], (ROWS, ROWS), np.float32, what, ulps=8)
 

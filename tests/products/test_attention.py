@@ -41,6 +41,7 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("seed", range(metafunc.config.getoption("--random-cases") or 12))
 
 
+@pytest.mark.slow
 def test_a_spelling_becomes_one_kernel_and_meets_the_numerics_rule(name, setting):
     program, (dtype, device) = PROGRAMS[name], SETTINGS[setting]
     arguments, fused = program.arguments(dtype), interpreted(program.function, device=device)
@@ -218,6 +219,7 @@ def test_a_tf32_tie_goes_where_the_device_takes_it(device, want):
 
 @pytest.mark.parametrize("name", ["library, bias and mask", "logsumexp too", "dropout", "clipped", "library, lengths"])
 @pytest.mark.parametrize("kind", [Kind.STREAMED, Kind.SPLIT])
+@pytest.mark.slow
 def test_verify_passes_with_infinities_and_nans_too(name, kind):
     plan = plan_of(PROGRAMS[name].function, *PROGRAMS[name].arguments(bf16), kind=kind)
     assert [verdict.mismatch for _, verdict in verify_plan(plan, interpret)] == [""]

@@ -72,6 +72,7 @@ def test_the_gradient_of_a_scalar_bias_cancels():
         assert abs(fused(*arguments)[1][3]) < 2e-4
 
 
+@pytest.mark.slow
 def test_a_random_mask_and_score_function(seed):
     chooser = random.Random(seed)
     rule, fill, changed = random_mask(chooser), chooser.choice([-1e9, -1e30, -np.inf]), random_score_function(chooser)
@@ -92,6 +93,7 @@ def test_axes_in_a_random_order(seed):
 @pytest.mark.parametrize(
     ("wanted", "dots"), [((0,), [2, 3]), ((1,), [2, 2, 3]), ((2,), [2, 2]), ((0, 1, 2), [2, 3, 4])]
 )
+@pytest.mark.slow
 def test_only_the_gradients_that_are_asked_for_are_computed(wanted, dots):
     for report in check(Program(masked(causal), SMALL), bf16, "sm_90", wanted):
         assert [len(entry.compute_types) for entry in report.fusions] == dots
@@ -128,6 +130,7 @@ def test_saturated_rows_have_no_gradient(largest):
 
 
 @pytest.mark.parametrize("fill", [-1e9, -np.inf])
+@pytest.mark.slow
 def test_hidden_blocks_are_not_loaded_by_any_kernel(fill):
     def function(q, k, v, bias):
         return attend(q, k, v, lambda s: jnp.where(positions(s)[0] // 128 == positions(s)[1] // 128, s + bias, fill))
@@ -157,6 +160,7 @@ def looped(wrap):
     ],
     ids=["vmap", "inner jits", "checkpoint", "scan", "scan of checkpoints"],
 )
+@pytest.mark.slow
 def test_under_a_transformation(function):
     program = Program(function, heads(40, 40, count=1))
     step, arguments = trained(program), inputs(program, f32)["gaussian"]

@@ -63,6 +63,7 @@ def capped_attention_gradients(dtype):
     return plan_module(lowered(gradients, *[jax.ShapeDtypeStruct((1, 70, 2, 64), dtype)] * 4), fusion.get_device())
 
 
+@pytest.mark.slow
 def test_gradients_that_recompute_a_softmax_pass_when_right_and_fail_with_a_small_fault():
     def run_with_fault(kernel, operands, config):
         source = kernel.source.replace("tl.exp2(sub", "tl.exp2(1.03 * sub")
