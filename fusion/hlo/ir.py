@@ -65,7 +65,7 @@ class Instruction:
         return copy
 
     def with_operands(self, operands: tuple["Instruction", ...]) -> "Instruction":
-        """Several times as fast as `dataclasses.replace`, which matters in a large module."""
+        """A copy with other operands. It avoids `dataclasses.replace`, whose cost shows in a large module."""
         return Instruction(
             self.name,
             self.shape,

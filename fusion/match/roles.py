@@ -95,7 +95,7 @@ class Roles:
     def recomputed_from(self, instruction: Instruction, axis_map: AxisMap, rows: int) -> list[Use] | None:
         """What a region reads to recompute this use; None if it has to load or own the value instead."""
         if self.is_recomputed(instruction):
-            if instruction.opcode in opcodes.MOVES:  # a helper
+            if instruction.opcode in opcodes.MOVES:  # `restate` added it, so it cannot be loaded
                 return moved_uses(instruction, axis_map)
             if instruction.opcode not in opcodes.VIEWS:
                 return elementwise_uses(instruction, axis_map)
