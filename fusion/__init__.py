@@ -6,7 +6,7 @@ What this module exports is the public interface. The subpackages are private.
 from typing import TYPE_CHECKING, Any
 
 from fusion.hlo.errors import FusionError, HloError
-from fusion.hlo.ir import Module
+from fusion.hlo.module import Module
 from fusion.hlo.parser import parse
 from fusion.inputs.load import load
 from fusion.passes.float_normalization import float_normalization

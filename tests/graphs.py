@@ -8,8 +8,9 @@ import numpy as np
 from fusion.compat.arrays import numpy_dtype
 from fusion.hlo import reducers
 from fusion.hlo.builder import Builder
-from fusion.hlo.ir import Instruction, Module, integer_list
+from fusion.hlo.ir import Instruction, integer_list
 from fusion.hlo.literals import format_scalar
+from fusion.hlo.module import Module
 from fusion.hlo.shape import Shape
 
 SIZES = (1, 2, 3, 3, 4, 5, 6, 7, 8, 8, 17, 24)

@@ -10,7 +10,8 @@ import fusion
 from fusion.compat.arrays import from_storage, to_storage
 from fusion.emit.emitter import emit_kernel
 from fusion.hlo.builder import Builder
-from fusion.hlo.ir import Module, post_order
+from fusion.hlo.ir import post_order
+from fusion.hlo.module import Module
 from fusion.match.matcher import DEFAULT_SCOPE
 from fusion.passes.inline import inline
 from fusion.passes.simplify import simplify

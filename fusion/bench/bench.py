@@ -15,7 +15,8 @@ from fusion.compat import jaxlib_internals
 from fusion.compat.arrays import numpy_dtype
 from fusion.emit.emitter import emit_kernel
 from fusion.hlo.errors import FusionError
-from fusion.hlo.ir import Computation, Module
+from fusion.hlo.ir import Computation
+from fusion.hlo.module import Module
 from fusion.hlo.shape import Shape
 from fusion.kernel.expressions import Buffer
 from fusion.plan.plan import Fusion, FusionPlan

@@ -4,7 +4,7 @@ import argparse
 import sys
 
 from fusion.hlo.excerpt import printable
-from fusion.hlo.ir import Module
+from fusion.hlo.module import Module
 from fusion.match.matcher import Scope
 from fusion.passes.chunks.limit import parse_limit
 from fusion.plan.pipeline import plan_module

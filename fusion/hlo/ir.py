@@ -1,4 +1,4 @@
-"""Instructions, computations and modules. Passes build new ones and never change their input."""
+"""Instructions and computations. Passes build new ones and never change their input."""
 
 import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -123,36 +123,6 @@ class Computation:
         return f"<computation {self.name}>"
 
 
-@dataclass(eq=False, slots=True, repr=False)
-class Module:
-    """An HLO module; `str(module)` is its text."""
-
-    name: str
-    computations: list[Computation]  # each after its callees
-    entry: Computation
-    attributes: Mapping[str, str] = field(default_factory=dict)
-    stack_frame_tables: str = ""  # as written
-    file: str = "<module>"  # what its instructions' locations refer to
-    folder: str | None = None  # of that file, where the user's source may lie too
-
-    @staticmethod
-    def of(entry: Computation) -> "Module":
-        return Module(entry.name, reachable_computations(entry), entry)
-
-    def map_computations(self, rewrite: Callable[[Computation], Computation]) -> "Module":
-        """Rewrite each reachable computation, callees first, and drop what is no longer reached."""
-        rewritten: dict[Computation, Computation] = {}
-        for computation in reachable_computations(self.entry):
-            rewritten[computation] = rewrite(_calling(computation, rewritten))
-        entry = rewritten[self.entry]
-        return replace(self, computations=reachable_computations(entry), entry=entry)
-
-    def __str__(self) -> str:
-        from fusion.hlo.printer import print_module  # the printer imports this module
-
-        return print_module(self)
-
-
 def post_order(roots: Iterable[Node], predecessors: Callable[[Node], Iterable[Node]]) -> Iterator[Node]:
     """Each node that `roots` reach, once, after its predecessors. Depth costs no Python stack."""
     seen: set[Node] = set()
@@ -199,14 +169,3 @@ def integer_list(values: Sequence[int]) -> str:
 @lru_cache(maxsize=4096)
 def _integers(text: str) -> tuple[int, ...]:
     return tuple(int(number) for number in re.findall(r"/\*.*?\*/|(-?\d{1,30})", text) if number)
-
-
-def _calling(computation: Computation, callees: Mapping[Computation, Computation]) -> Computation:
-    if all(callees[callee] is callee for callee in computation.callees):
-        return computation
-    new: dict[Instruction, Instruction] = {}
-    for instruction in computation.instructions:
-        new[instruction] = copy = instruction.rewired(new)
-        if copy.called:
-            copy.called = {key: tuple(callees[c] for c in group) for key, group in copy.called.items()}
-    return replace(computation, instructions=list(new.values()), root=new[computation.root])

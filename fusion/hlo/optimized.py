@@ -5,7 +5,8 @@ from collections.abc import Iterator
 
 from fusion.hlo import reducers
 from fusion.hlo.inference import ShapeError, agree, callee
-from fusion.hlo.ir import Instruction, Module
+from fusion.hlo.ir import Instruction
+from fusion.hlo.module import Module
 
 # XLA:CPU hands these kCustom fusions to a library; their bodies are ordinary HLO.
 _CPU_LIBRARY = re.compile(r"__(?:ynn|xnn|onednn)_fusion")

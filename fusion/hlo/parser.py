@@ -8,8 +8,9 @@ from typing import TypeVar
 from fusion.hlo import pasted
 from fusion.hlo.errors import HloError
 from fusion.hlo.inference import ShapeError, agree, infer_shape
-from fusion.hlo.ir import CALLEE_LISTS, Computation, Instruction, Module
+from fusion.hlo.ir import CALLEE_LISTS, Computation, Instruction
 from fusion.hlo.limits import MOST_INSTRUCTIONS, MOST_NESTING, MOST_TUPLE_LEAVES
+from fusion.hlo.module import Module
 from fusion.hlo.names import Names
 from fusion.hlo.scanner import Scanner
 from fusion.hlo.shape import Shape

@@ -1,28 +1,24 @@
 """The IR to HLO text."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from fusion.hlo.ir import CALLEE_LISTS, Computation, Instruction, Module
+from fusion.hlo.ir import CALLEE_LISTS, Computation, Instruction
 from fusion.hlo.names import Names
 
 _TRAILING_ATTRIBUTES = ("metadata", "backend_config")
 
 
-def print_module(module: Module) -> str:
+def print_computations(computations: Sequence[Computation], entry: Computation) -> Iterator[str]:
     # Passes name the computations that they add without a view of the whole module.
-    taken = Names([module.entry.name])
-    names = {c: c.name if c is module.entry else taken.fresh(c.name) for c in module.computations}
-    sections = [f"HloModule {module.name}{_attributes(module.attributes)}\n"]
-    if module.stack_frame_tables:
-        sections.append(module.stack_frame_tables)
-    for computation in module.computations:
-        lines = [f"{'ENTRY ' if computation is module.entry else ''}%{names[computation]} {{"]
+    taken = Names([entry.name])
+    names = {c: c.name if c is entry else taken.fresh(c.name) for c in computations}
+    for computation in computations:
+        lines = [f"{'ENTRY ' if computation is entry else ''}%{names[computation]} {{"]
         for instruction in computation.instructions:
             lines.append(f"  {'ROOT ' if instruction is computation.root else ''}{_line(instruction, names)}")
-        lines.append(f"}}{_attributes(computation.attributes)}\n")
-        sections.append("\n".join(lines))
-    return "\n".join(sections)
+        lines.append(f"}}{print_attributes(computation.attributes)}\n")
+        yield "\n".join(lines)
 
 
 def print_instruction(instruction: Instruction) -> str:
@@ -39,7 +35,7 @@ def _line(instruction: Instruction, names: Mapping[Computation, str]) -> str:
     if instruction.control_predecessors:
         attributes["control-predecessors"] = f"{{{_references(instruction.control_predecessors)}}}"
     arguments = instruction.literal or _references(instruction.operands)
-    tail = _attributes({**attributes, **instruction.attributes})
+    tail = print_attributes({**attributes, **instruction.attributes})
     return f"%{instruction.name} = {instruction.shape} {instruction.opcode}({arguments}){tail}"
 
 
@@ -47,5 +43,5 @@ def _references(instructions: tuple[Instruction, ...]) -> str:
     return ", ".join(f"%{instruction.name}" for instruction in instructions)
 
 
-def _attributes(attributes: Mapping[str, str]) -> str:
+def print_attributes(attributes: Mapping[str, str]) -> str:
     return "".join(f", {key}={value}" for key, value in attributes.items())

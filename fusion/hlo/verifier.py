@@ -7,7 +7,8 @@ from dataclasses import replace
 from fusion.hlo import dtypes, literals
 from fusion.hlo.errors import HloError, Location
 from fusion.hlo.inference import ShapeError, agree, check_axes, infer_shape, same_dims
-from fusion.hlo.ir import Computation, Instruction, Module
+from fusion.hlo.ir import Computation, Instruction
+from fusion.hlo.module import Module
 
 # The operands and the results: `x` has the input's dimensions, and `f` an element for each feature.
 _BATCH_NORM_SIGNATURES = {

@@ -4,7 +4,7 @@ import os
 
 from fusion.hlo import pasted
 from fusion.hlo.errors import HloError
-from fusion.hlo.ir import Module
+from fusion.hlo.module import Module
 from fusion.hlo.parser import parse
 from fusion.inputs.dump_folder import choose_module
 from fusion.inputs.forms import Form, form_of

@@ -9,7 +9,8 @@ from dataclasses import replace
 
 from fusion.hlo import opcodes, reducers
 from fusion.hlo.builder import Builder
-from fusion.hlo.ir import Computation, Instruction, Module
+from fusion.hlo.ir import Computation, Instruction
+from fusion.hlo.module import Module
 from fusion.passes.removals import Removed, Rewrite
 
 

@@ -11,7 +11,8 @@ from dataclasses import replace
 from fusion.hlo import opcodes, reducers
 from fusion.hlo.builder import Builder
 from fusion.hlo.dtypes import FLOATS, NARROW_FLOATS
-from fusion.hlo.ir import Computation, Instruction, Module, past_views, post_order, reachable_computations
+from fusion.hlo.ir import Computation, Instruction, past_views, post_order, reachable_computations
+from fusion.hlo.module import Module
 from fusion.hlo.shape import Shape
 
 IsSupported = Callable[[Instruction], object]

@@ -8,8 +8,9 @@ from dataclasses import dataclass, field, replace
 
 from fusion.hlo.builder import Builder
 from fusion.hlo.inference import ShapeError
-from fusion.hlo.ir import Computation, Instruction, Module, reachable_computations
+from fusion.hlo.ir import Computation, Instruction, reachable_computations
 from fusion.hlo.limits import MOST_INSTRUCTIONS
+from fusion.hlo.module import Module
 from fusion.hlo.optimized import is_openable_fusion
 from fusion.hlo.verifier import located
 

@@ -7,7 +7,8 @@ from collections.abc import Hashable
 from dataclasses import replace
 
 from fusion.hlo import literals, opcodes, reducers
-from fusion.hlo.ir import Computation, Instruction, Module
+from fusion.hlo.ir import Computation, Instruction
+from fusion.hlo.module import Module
 from fusion.passes.removals import Removed, removed_by_simplify
 
 

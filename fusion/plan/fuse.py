@@ -8,7 +8,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from fusion.hlo.builder import Builder
-from fusion.hlo.ir import Computation, Instruction, Module, post_order
+from fusion.hlo.ir import Computation, Instruction, post_order
+from fusion.hlo.module import Module
 from fusion.plan.plan import Fusion
 from fusion.region.axes import COLUMN, ROW, WIDTH
 from fusion.schedule.tiling import power_of_two_above

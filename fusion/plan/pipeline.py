@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from fusion.hlo.errors import FusionError
-from fusion.hlo.ir import Computation, Instruction, Module
+from fusion.hlo.ir import Computation, Instruction
+from fusion.hlo.module import Module
 from fusion.hlo.optimized import is_optimized
 from fusion.match.matcher import DEFAULT_SCOPE, Scope
 from fusion.passes.batch_norm import expand_batch_norms

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from fusion.hlo import opcodes
 from fusion.hlo.counters import run_counts
-from fusion.hlo.ir import Computation, Instruction, Module, reachable_computations
+from fusion.hlo.ir import Computation, Instruction, reachable_computations
+from fusion.hlo.module import Module
 from fusion.hlo.names import Names
 from fusion.hlo.optimized import earlier_stage, is_triton_fusion
 from fusion.match.candidate import Candidate, Proposal

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from fusion.hlo import opcodes
-from fusion.hlo.ir import Module
+from fusion.hlo.module import Module
 from fusion.hlo.reducing import reduced_array, reduced_axes
 from fusion.match.matcher import Scope
 from fusion.match.remarks import Missed, Obstacle

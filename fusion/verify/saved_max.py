@@ -12,7 +12,8 @@ import numpy as np
 from fusion.compat.arrays import Array
 from fusion.hlo import opcodes
 from fusion.hlo.builder import Builder
-from fusion.hlo.ir import Computation, Instruction, Module, past_converts, post_order
+from fusion.hlo.ir import Computation, Instruction, past_converts, post_order
+from fusion.hlo.module import Module
 from fusion.verify.xla import compile_reference
 
 _SPREADING = frozenset({"broadcast", "convert", "reshape", "transpose"})

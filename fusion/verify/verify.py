@@ -9,7 +9,8 @@ from fusion.compat.arrays import Array, from_storage, numpy_dtype, to_storage
 from fusion.emit.emitter import emit_kernel
 from fusion.emit.kernel import Kernel
 from fusion.hlo import dtypes, opcodes
-from fusion.hlo.ir import Computation, Module
+from fusion.hlo.ir import Computation
+from fusion.hlo.module import Module
 from fusion.plan.plan import Fusion, FusionPlan
 from fusion.region.axes import Space
 from fusion.region.region import Region

@@ -7,7 +7,8 @@ from fusion.compat import jaxlib_internals, newer_opcodes
 from fusion.compat.arrays import Array
 from fusion.hlo import dtypes, opcodes
 from fusion.hlo.builder import Builder
-from fusion.hlo.ir import Computation, Instruction, Module
+from fusion.hlo.ir import Computation, Instruction
+from fusion.hlo.module import Module
 
 
 def compile_reference(module: Module) -> Callable[[Sequence[Array]], list[Array]]:

@@ -7,7 +7,7 @@ import pytest
 import fusion
 from fusion.bench import bench
 from fusion.compat.arrays import to_storage
-from fusion.hlo.ir import Module
+from fusion.hlo.module import Module
 from fusion.runtime import gpu
 from fusion.verify.xla import compile_reference
 from tests.hlo.samples import ALL_REDUCE, diamond, layers, module

@@ -4,7 +4,7 @@ import pytest
 
 import fusion
 from fusion.compat.jaxlib_internals import proto_to_text, text_to_proto
-from fusion.hlo.ir import Module
+from fusion.hlo.module import Module
 from fusion.inputs.reading import as_text, read_bytes
 from tests.hlo.samples import CORNERS, FIXTURES, module
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from fusion.hlo.ir import Module
+from fusion.hlo.module import Module
 from fusion.passes.restate import restate
 from fusion.target.support import Decision
 from fusion.verify.xla import compile_reference

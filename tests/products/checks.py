@@ -7,7 +7,7 @@ import numpy as np
 
 import fusion
 from fusion.emit.emitter import emit_kernel
-from fusion.hlo.ir import Module
+from fusion.hlo.module import Module
 from fusion.match.matcher import Scope
 from fusion.passes.inline import inline
 from fusion.plan.pipeline import plan_module

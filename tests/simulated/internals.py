@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from fusion import get_device
-from fusion.hlo.ir import Module
+from fusion.hlo.module import Module
 from fusion.hlo.reducers import make_reducer
 from fusion.jax_api.evaluate import evaluate
 from fusion.passes.inline import inline

@@ -12,7 +12,7 @@ import pytest
 from fusion.compat.arrays import numpy_dtype
 from fusion.hlo import dtypes
 from fusion.hlo.errors import FusionError
-from fusion.hlo.ir import Module
+from fusion.hlo.module import Module
 from fusion.runtime.interpret import interpret
 from fusion.schedule.tiling import Tile
 from fusion.target.devices import SUPPORTED, get_device

@@ -5,8 +5,9 @@ from dataclasses import replace
 
 from fusion.hlo import opcodes, reducers
 from fusion.hlo.builder import Builder
-from fusion.hlo.ir import Computation, Instruction, Module, integer_list, reachable_computations
+from fusion.hlo.ir import Computation, Instruction, integer_list, reachable_computations
 from fusion.hlo.literals import format_scalar
+from fusion.hlo.module import Module
 from fusion.hlo.names import Names
 from fusion.hlo.shape import Shape
 from fusion.passes.chunks.layout import zero

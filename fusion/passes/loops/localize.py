@@ -7,8 +7,9 @@ Both only add work unless the attention then fuses, so the result is tried on th
 from collections.abc import Callable, Container
 from typing import Any, TypeVar
 
-from fusion.hlo.ir import Computation, Instruction, Module, reachable_computations
+from fusion.hlo.ir import Computation, Instruction, reachable_computations
 from fusion.hlo.limits import MOST_INSTRUCTIONS
+from fusion.hlo.module import Module
 from fusion.passes.loops.graph import Block, Value
 from fusion.passes.loops.masks import sink_masks
 from fusion.passes.loops.reader import is_plain, read_computation

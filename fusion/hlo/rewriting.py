@@ -1,0 +1,164 @@
+"""The one way to copy a graph with changes: a single pass, operands first, so that every rewrite stays linear.
+
+def drop_double_negation(negate, rewriter):
+    inner = negate.operands[0]
+    return inner.operands[0] if inner.opcode == "negate" else None
+
+apply_patterns(computation, [Pattern("double-negation", {"negate"}, drop_double_negation)]).computation
+"""
+
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Generic, NamedTuple, Self, TypeVar
+
+from fusion.hlo.builder import Builder
+from fusion.hlo.ir import Computation, Instruction, post_order
+
+AnyRewriter = TypeVar("AnyRewriter", bound="Rewriter")
+
+
+class Pattern(NamedTuple, Generic[AnyRewriter]):
+    """`apply` gets a copy of each instruction with one of `opcodes`. It gives an equal value, or None to decline."""
+
+    name: str
+    opcodes: Collection[str]
+    apply: Callable[[Instruction, AnyRewriter], Instruction | None]
+
+
+class Applied(NamedTuple):
+    """One use of a pattern."""
+
+    pattern: str
+    original: Instruction
+    added: list[Instruction]
+
+
+class Rewritten(NamedTuple):
+    computation: Computation  # what the patterns have made dead is still there
+    values: Mapping[Instruction, Instruction]  # what became of each original
+    applied: Sequence[Applied]
+
+
+class Rewriter(Builder):
+    """A builder that copies a computation, and lets a rule or a table of patterns put other code in a copy's place.
+
+    Every copy and every addition goes through `keep`, and whatever a pattern takes back goes through `undo`. A subclass
+    that keeps facts about values overrides those two.
+    """
+
+    def __init__(self, computation: Computation) -> None:
+        super().__init__(instruction.name for instruction in computation.instructions)
+        self.computation = computation
+        self.values: dict[Instruction, Instruction] = {}  # what became of each original so far
+        self.original = computation.root  # the instruction whose copy the rule has in hand
+        self._shared: dict[Hashable, Instruction] = {}
+
+    @cached_property
+    def users(self) -> dict[Instruction, list[Instruction]]:
+        """Of the originals."""
+        return self.computation.users()
+
+    def copy(
+        self, originals: Iterable[Instruction], rule: Callable[[Instruction, Self], Instruction | None] | None = None
+    ) -> None:
+        """Append a copy of each original that reads what became of its predecessors.
+
+        The rule sees a copy before it is appended, and may change it. It returns None or the copy to have it appended,
+        or another value to take its place. To build on the copy, the rule appends it itself, with `keep`.
+        """
+        values = self.values
+        for original in originals:
+            self.original = original
+            copy = original.rewired(values)
+            start = len(self.instructions)
+            value = (rule and rule(copy, self)) or copy
+            if value is copy and (start == len(self.instructions) or copy not in self.instructions[start:]):
+                self.keep(copy)
+            values[original] = value
+
+    def rewritten(self, rule: Callable[[Instruction, Self], Instruction | None]) -> Computation:
+        """The whole computation, copied under a rule."""
+        self.copy(self.computation.instructions, rule)
+        return self.finish()
+
+    def finish(self) -> Computation:
+        return replace(self.computation, instructions=self.instructions, root=self.values[self.computation.root])
+
+    def apply(
+        self, patterns: Iterable[Pattern[Self]], accepts: Callable[[Instruction], object] | None = None
+    ) -> Rewritten:
+        """The whole computation, with the answer of the first pattern that has one in place of each instruction.
+
+        An answer counts only if `accepts` takes all that the pattern added; otherwise the additions are undone. A new
+        value inherits the name, the layout and the source of the instruction that it replaces. No pattern sees an
+        instruction that has an order or a placement, which would be lost.
+        """
+        by_opcode: dict[str, list[Pattern[Self]]] = {}
+        for pattern in patterns:
+            for opcode in pattern.opcodes:
+                by_opcode.setdefault(opcode, []).append(pattern)
+        ordering_others = {earlier for each in self.computation.instructions for earlier in each.control_predecessors}
+        applied: list[Applied] = []
+
+        def first_answer(copy: Instruction, _: Rewriter) -> Instruction | None:
+            if copy.opcode not in by_opcode or copy.is_annotated or self.original in ordering_others:
+                return None
+            start = len(self.instructions)
+            for pattern in by_opcode[copy.opcode]:
+                if answer := pattern.apply(copy, self):
+                    added = self.instructions[start:]
+                    if accepts is None or all(map(accepts, added)):
+                        if answer in added and copy not in added:
+                            self.inherit(answer, copy)
+                        applied.append(Applied(pattern.name, self.original, added))
+                        return answer
+                if len(self.instructions) > start:
+                    self.undo(start)
+            return None
+
+        return Rewritten(self.rewritten(first_answer), self.values, applied)
+
+    def inherit(self, heir: Instruction, replaced: Instruction) -> None:
+        heir.name = replaced.name
+        heir.shape = replaced.shape
+        heir.source = replaced.source
+        heir.location = replaced.location
+
+    def shared(self, key: Hashable, build: Callable[[], Instruction]) -> Instruction:
+        """A value that is built only once, however many instructions need it."""
+        if key not in self._shared:
+            self._shared[key] = build()
+        return self._shared[key]
+
+    def undo(self, start: int) -> None:
+        """Take back all but the first `start` instructions."""
+        del self.instructions[start:]
+        self._shared.clear()
+
+
+def copy_with(computation: Computation, rule: Callable[[Instruction, Rewriter], Instruction | None]) -> Computation:
+    """See `Rewriter.copy`."""
+    return Rewriter(computation).rewritten(rule)
+
+
+def apply_patterns(
+    computation: Computation,
+    patterns: Iterable[Pattern[Rewriter]],
+    accepts: Callable[[Instruction], object] | None = None,
+) -> Rewritten:
+    """See `Rewriter.apply`."""
+    return Rewriter(computation).apply(patterns, accepts)
+
+
+def substitute(
+    computation: Computation, definitions: Mapping[Instruction, Instruction], roots: Iterable[Instruction]
+) -> Computation:
+    """What `roots` need, where some values have new definitions, such as the results of a fusion or a loop.
+
+    A definition may read any old value that does not depend on it, so the instructions are put in order anew.
+    """
+    values: dict[Instruction, Instruction] = {}
+    for old in post_order(roots, lambda each: definitions.get(each, each).predecessors):
+        values[old] = definitions.get(old, old).rewired(values)
+    return replace(computation, instructions=list(values.values()), root=values[computation.root])
