@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from fusion.hlo import dtypes, opcodes, reducers
-from fusion.hlo.ir import Instruction, post_order
+from fusion.hlo.ir import Instruction, past_converts, post_order
 from fusion.hlo.literals import splat_value
 from fusion.match.candidate import Candidate
 from fusion.match.editing import Editor
@@ -48,6 +48,8 @@ def output_sum(scores: Scores, statistic: Instruction, outputs: list[Instruction
         ratio.subtract(forward.factors)
         varying = [use for use, exponent in ratio.items() if exponent and extent(use[1], COLUMN) > 1]
         if summand.masks != forward.masks or len(varying) != 1 or ratio[varying[0]] != 1:
+            continue
+        if _hides_terms(forward, ratio, weights[0].shape.dtype):
             continue
         if (inner := varying[0][0]) not in scores.inner or not scores.space.covers_rows(scores.maps[output]):
             continue
@@ -126,6 +128,20 @@ class _Product:
                 pending.append((uses[1], exponent))
             else:
                 self.factors[_origin(scores, use, through=opcodes.VIEWS)] += exponent
+
+
+def _hides_terms(weights: _Product, ratio: Counter[Use], dtype: str) -> bool:
+    """Whether a factor of the weights, such as a gate, may leave the output without terms that the statistic needs."""
+    gates = [use for use, exponent in weights.factors.items() if exponent > 0]
+    if any(ratio[gate] < 0 for gate in gates):  # the gate may be 0, and the program never divides by it
+        return True
+    return dtype == "f16" and any(_may_be_tiny(value) for value, _ in gates)
+
+
+def _may_be_tiny(factor: Instruction) -> bool:
+    """Along a whole row. A softmax's exponential reaches 1, and a mask is 0 or 1."""
+    is_mask = past_converts(factor).shape.dtype == "pred"
+    return factor.opcode not in opcodes.EXPONENTIALS and not is_mask and splat_value(factor) is None
 
 
 def _origin(scores: Scores, use: Use, through: frozenset[str] = opcodes.VIEWS | {"convert"}) -> Use:

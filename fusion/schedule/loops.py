@@ -85,7 +85,7 @@ class LoopPlan:
             elif region.keeps_columns(reduce):
                 self._cheapest_sweep(reduction.inputs).segment_sums.append(reduce)
             elif region.is_partial(reduce):
-                self._cheapest_sweep(reduction.inputs).reductions.append(reduction)
+                self._place_partial_sum(reduction)
 
     @property
     def column_sums(self) -> list[Instruction]:
@@ -165,6 +165,15 @@ class LoopPlan:
         if known_after and not self.region.is_partial(value):
             self._sweep(known_after - 1).reductions.append(reduction)
         self.level[value] = max([known_after, *(self.level[each] for each in self.dependencies(value))])
+
+    def _place_partial_sum(self, reduction: Reduction) -> None:
+        """An online sum can only follow a max that is still running. In a later sweep it is summed as written."""
+        sweep = self._cheapest_sweep(reduction.inputs)
+        if isinstance(reduction, OnlineSum) and sweep is not self.sweeps[self._earliest(reduction.inputs)]:
+            reduction = Reduction.as_written(reduction.instruction, reduction.summand)
+            self.reductions[reduction.instruction] = reduction
+            sweep = self._cheapest_sweep(reduction.inputs)
+        sweep.reductions.append(reduction)
 
     def _other_form(self, written: Reduction) -> Reduction | None:
         value, latest = written.instruction, self.level[written.summand]
