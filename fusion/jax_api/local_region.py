@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
 
@@ -16,6 +15,7 @@ from fusion.hlo import opcodes, reducers
 from fusion.hlo.builder import Builder
 from fusion.hlo.ir import Instruction, past_views
 from fusion.hlo.literals import format_scalar
+from fusion.hlo.rewriting import Rewriter
 from fusion.hlo.shape import Shape
 from fusion.region.axes import AxisMap, Digit, Digits
 from fusion.region.copies import resized
@@ -67,12 +67,10 @@ class LocalRegion:
         return [make() for make in self._further]
 
     def _rewritten(self, region: Region, change: Callable[[Instruction], None]) -> Region:
-        self._builder.instructions, new = [], dict[Instruction, Instruction]()
-        for instruction in region.body.instructions:
-            new[instruction] = instruction.rewired(new)
-            change(new[instruction])
-            self._builder.keep(new[instruction])
-        body = replace(region.body, instructions=self._builder.instructions, root=new[region.body.root])
+        rewriter = Rewriter(region.body)
+        rewriter.names = self._builder.names
+        self._builder = rewriter
+        body = rewriter.rewritten(lambda copy, _: change(copy))
         return Region(body, dict(self._maps))
 
     def _place(self, value: Instruction) -> None:

@@ -7,6 +7,7 @@ from fusion.hlo import dtypes, reducers
 from fusion.hlo.builder import Builder
 from fusion.hlo.ir import Instruction, past_views, post_order
 from fusion.hlo.literals import format_scalar
+from fusion.hlo.rewriting import Rewriter
 from fusion.jax_api.local_region import LocalRegion
 from fusion.region.axes import ROW
 from fusion.region.region import Region
@@ -150,17 +151,22 @@ class Stages:
         return stages
 
     def _stage(self, outputs: list[Instruction], known: Collection[Instruction]) -> Stage:
-        builder, maps = Builder(self._by_name), dict(self._region.maps)
-        inputs, new = list[Instruction](), dict[Instruction, Instruction]()
+        builder = Rewriter(self._region.body)
+        maps = dict(self._region.maps)
+        new = builder.values
+        inputs: list[Instruction] = []
+
+        def start_neutral(copy: Instruction, _: Rewriter) -> None:
+            """An initial value counts once, not on every device."""
+            if builder.original in self._spanning and not reducers.starts_neutral(builder.original):
+                copy.operands = (copy.operands[0], _neutral(builder, reducers.combiner_of(copy), copy.shape.dtype))
+
         for value in self._cone(outputs, known):
             if value.opcode == "parameter" or (value in known and value not in outputs):
                 new[value] = builder.keep(Instruction(value.name, value.shape, "parameter", literal=str(len(inputs))))
                 inputs.append(value)
-                continue
-            copy = value.rewired(new)
-            if value in self._spanning and not reducers.starts_neutral(value):  # it counts once, not on every device
-                copy.operands = (copy.operands[0], _neutral(builder, reducers.combiner_of(value), value.shape.dtype))
-            new[value] = builder.keep(copy)
+            else:
+                builder.copy([value], start_neutral)
         for value in outputs:
             if form := self.exponential_sums.get(value):
                 first, maximum = len(builder.instructions), new[form.maximum]

@@ -8,8 +8,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from fusion.hlo.builder import Builder
-from fusion.hlo.ir import Computation, Instruction, post_order
+from fusion.hlo.ir import Computation, Instruction
 from fusion.hlo.module import Module
+from fusion.hlo.rewriting import substitute
 from fusion.plan.plan import Fusion
 from fusion.region.axes import COLUMN, ROW, WIDTH
 from fusion.schedule.tiling import power_of_two_above
@@ -17,15 +18,15 @@ from fusion.schedule.tiling import power_of_two_above
 
 def fuse(module: Module, fusions: Mapping[str, list[Fusion]]) -> Module:
     """`fusions` are what `Planner.add_module` gave for this module."""
-    return module.map_computations(lambda computation: _substitute(computation, fusions.get(computation.name, [])))
+    return module.map_computations(lambda computation: _fused(computation, fusions.get(computation.name, [])))
 
 
-def _substitute(computation: Computation, fusions: list[Fusion]) -> Computation:
+def _fused(computation: Computation, fusions: list[Fusion]) -> Computation:
     if not fusions:
         return computation
     by_name = {instruction.name: instruction for instruction in computation.instructions}
     builder = Builder(by_name)
-    # The new definitions still read the old instructions; the copy below rewires them.
+    # The new definitions still read the old instructions; `substitute` rewires them.
     definitions: dict[Instruction, Instruction] = {}
     for fusion in fusions:
         call = _fusion_instruction(fusion, tuple(by_name[name] for name in fusion.match.operands))
@@ -36,10 +37,7 @@ def _substitute(computation: Computation, fusions: list[Fusion]) -> Computation:
                 definitions[by_name[name]] = call
             else:
                 definitions[by_name[name]] = replace(builder.element(call, index), name=name)
-    new: dict[Instruction, Instruction] = {}
-    for old in post_order(computation.instructions, lambda i: definitions.get(i, i).predecessors):
-        new[old] = definitions.get(old, old).rewired(new)
-    return replace(computation, instructions=list(new.values()), root=new[computation.root]).without_dead_code()
+    return substitute(computation, definitions, computation.instructions).without_dead_code()
 
 
 def _fusion_instruction(fusion: Fusion, operands: tuple[Instruction, ...]) -> Instruction:
@@ -57,7 +55,8 @@ def _fusion_instruction(fusion: Fusion, operands: tuple[Instruction, ...]) -> In
 
 def _tile_sizes(fusion: Fusion, result: Instruction) -> list[str]:
     """The kernel's tile of rows and columns, along each dimension of a result."""
-    tile, sizes = fusion.schedule.tiles[0], []
+    tile = fusion.schedule.tiles[0]
+    sizes = []
     sides = {ROW: tile.rows, COLUMN: tile.columns, WIDTH: tile.width}
     for digits in fusion.schedule.region.map_of(result):
         size = 1

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from fusion.hlo import reducers
 from fusion.hlo.ir import Computation, Instruction, post_order
 from fusion.hlo.names import Names
+from fusion.hlo.rewriting import Rewriter, copy_with
 from fusion.region.region import Region
 
 
@@ -20,15 +21,19 @@ class CanonicalRegion:
 
 def canonical(pattern: str, region: Region) -> tuple[CanonicalRegion, list[int]]:
     """The canonical form, and for each of its parameters the number that it has in `region`."""
-    names, numbers = Names(), list[int]()
-    new: dict[Instruction, Instruction] = {}
-    for instruction in post_order([region.body.root], lambda value: value.operands):
-        copy = new[instruction] = instruction.rewired(new)
+    names = Names()
+    numbers: list[int] = []
+
+    def rename(copy: Instruction, _: Rewriter) -> None:
         copy.name = names.fresh(copy.opcode)
         if copy.opcode == "parameter":
-            copy.literal = str(len(numbers))
-            numbers.append(int(instruction.literal))
-    maps = {copy.name: region.map_of(original) for original, copy in new.items() if copy.opcode != "tuple"}
+            numbers.append(int(copy.literal))
+            copy.literal = str(len(numbers) - 1)
+
+    originals = list(post_order([region.body.root], lambda value: value.operands))
+    body = copy_with(Computation("region", originals, region.body.root), rename)
+    pairs = zip(originals, body.instructions, strict=True)
+    maps = {copy.name: region.map_of(original) for original, copy in pairs if copy.opcode != "tuple"}
     structure = tuple(
         (
             (copy.name, copy.shape, maps.get(copy.name), copy.literal, copy.implied_rounding),
@@ -36,7 +41,6 @@ def canonical(pattern: str, region: Region) -> tuple[CanonicalRegion, list[int]]
             tuple([item for item in copy.attributes.items() if item[0] != "metadata"]),
             (reducers.combiner(copy) or tuple(copy.callees)) if copy.called else None,
         )
-        for copy in new.values()
+        for copy in body.instructions
     )
-    body = Computation("region", list(new.values()), new[region.body.root])
     return CanonicalRegion(pattern, structure, Region(body, maps)), numbers

@@ -7,6 +7,7 @@ from dataclasses import replace
 from fusion.hlo import opcodes
 from fusion.hlo.indexing import attributes_at_size
 from fusion.hlo.ir import Instruction
+from fusion.hlo.rewriting import Rewriter, copy_with
 from fusion.hlo.shape import Shape
 from fusion.region.axes import Digit, Digits, flatten
 from fusion.region.factors import Factors
@@ -37,11 +38,12 @@ def with_layouts(region: Region, orders: Mapping[Instruction, tuple[int, ...]]) 
 
 
 def _with_shapes(region: Region, shape_of: Callable[[Instruction], Shape]) -> Region:
-    new: dict[Instruction, Instruction] = {}
-    for instruction in region.body.instructions:
-        copy = new[instruction] = instruction.rewired(new)
-        is_tuple = copy.opcode == "tuple"
-        copy.shape = Shape.tuple_of(operand.shape for operand in copy.operands) if is_tuple else shape_of(instruction)
+    def reshape(copy: Instruction, rewriter: Rewriter) -> None:
+        if copy.opcode == "tuple":
+            copy.shape = Shape.tuple_of(operand.shape for operand in copy.operands)
+        else:
+            copy.shape = shape_of(rewriter.original)
         if copy.opcode in opcodes.MOVES:
-            copy.attributes = attributes_at_size(instruction, copy.shape.dims)
-    return Region(replace(region.body, instructions=list(new.values()), root=new[region.body.root]), region.maps)
+            copy.attributes = attributes_at_size(rewriter.original, copy.shape.dims)
+
+    return Region(copy_with(region.body, reshape), region.maps)

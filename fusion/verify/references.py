@@ -1,10 +1,9 @@
 """The two programs that a kernel is held against: the instructions as written, and the same in float64."""
 
-from dataclasses import replace
-
 from fusion.hlo import dtypes, opcodes, reducers
 from fusion.hlo.builder import Builder
 from fusion.hlo.ir import Computation, Instruction
+from fusion.hlo.rewriting import Rewriter, copy_with
 from fusion.target.devices import Device
 from fusion.target.products import compute_type, rounds_tf32_ties_to_even
 
@@ -14,42 +13,41 @@ _FAST_TANH_MANTISSA = {"f32": 10, "f16": 9, "bf16": 6}
 
 def as_computed(body: Computation, device: Device) -> Computation:
     """With the approximations that the device is allowed: a fast tanh, and the rounding of a product's operands."""
-    builder = Builder(instruction.name for instruction in body.instructions)
-    new: dict[Instruction, Instruction] = {}
-    for instruction in body.instructions:
-        copy = instruction.rewired(new)
+
+    def approximated(copy: Instruction, rewriter: Rewriter) -> Instruction:
+        written = rewriter.original
         if copy.opcode in opcodes.PRODUCTS:
-            copy.operands = tuple(
-                _rounded(builder, operand, compute_type(instruction, device), device) for operand in copy.operands
-            )
-            copy.shape, copy.attributes = copy.shape.with_dtype("f32"), _without_algorithm(copy)
-        new[instruction] = builder.convert(builder.keep(copy), instruction.shape.dtype)
+            dtype = compute_type(written, device)
+            copy.operands = tuple(_rounded(rewriter, operand, dtype, device) for operand in copy.operands)
+            copy.shape = copy.shape.with_dtype("f32")
+            copy.attributes = _without_algorithm(copy)
+        rewriter.keep(copy)
         if device.fast_math and copy.opcode == "tanh" and copy.shape.dtype in _FAST_TANH_MANTISSA:
             kept = str(_FAST_TANH_MANTISSA[copy.shape.dtype])
-            new[instruction] = builder.add("reduce-precision", copy.shape, copy, exponent_bits="8", mantissa_bits=kept)
-    return replace(body, instructions=builder.instructions, root=new[body.root])
+            return rewriter.add("reduce-precision", copy.shape, copy, exponent_bits="8", mantissa_bits=kept)
+        return rewriter.convert(copy, written.shape.dtype)
+
+    return copy_with(body, approximated)
 
 
 def in_float64(body: Computation) -> Computation:
     """Takes the same arguments, and rounds nothing."""
-    builder = Builder(instruction.name for instruction in body.instructions)
-    new: dict[Instruction, Instruction] = {}
-    for instruction in body.instructions:
-        if instruction.opcode == "tuple":
-            new[instruction] = builder.tuple_of([new[operand] for operand in instruction.operands])
-            continue
-        copy, dtype = instruction.rewired(new), instruction.shape.dtype
-        copy.attributes = _without_algorithm(copy)
-        wide = "f64" if dtype in dtypes.FLOATS else dtype
-        if copy.opcode == "bitcast-convert" or (copy.opcode == "reduce" and len(copy.operands) > 2):
-            written = zip(copy.operands, instruction.operands, strict=True)
-            copy.operands = tuple(builder.convert(operand, original.shape.dtype) for operand, original in written)
-        elif copy.opcode not in ("parameter", "constant", "get-tuple-element"):
-            copy.shape = copy.shape.with_dtype(wide)
-        if combiner := copy.opcode == "reduce" and reducers.combiner(copy):
-            copy.called = {"to_apply": (reducers.make_reducer(combiner, wide),)}
-        new[instruction] = builder.convert(builder.keep(copy), wide)
-    return replace(body, instructions=builder.instructions, root=new[body.root])
+    return copy_with(body, _widened)
+
+
+def _widened(copy: Instruction, rewriter: Rewriter) -> Instruction:
+    if copy.opcode == "tuple":
+        return rewriter.tuple_of(copy.operands)
+    copy.attributes = _without_algorithm(copy)
+    wide = "f64" if copy.shape.dtype in dtypes.FLOATS else copy.shape.dtype
+    if copy.opcode == "bitcast-convert" or (copy.opcode == "reduce" and len(copy.operands) > 2):
+        written = zip(copy.operands, rewriter.original.operands, strict=True)
+        copy.operands = tuple(rewriter.convert(operand, original.shape.dtype) for operand, original in written)
+    elif copy.opcode not in ("parameter", "constant", "get-tuple-element"):
+        copy.shape = copy.shape.with_dtype(wide)
+    if combiner := copy.opcode == "reduce" and reducers.combiner(copy):
+        copy.called = {"to_apply": (reducers.make_reducer(combiner, wide),)}
+    return rewriter.convert(rewriter.keep(copy), wide)
 
 
 def _without_algorithm(instruction: Instruction) -> dict[str, str]:

@@ -7,8 +7,9 @@ from fusion.compat import jaxlib_internals, newer_opcodes
 from fusion.compat.arrays import Array
 from fusion.hlo import dtypes, opcodes
 from fusion.hlo.builder import Builder
-from fusion.hlo.ir import Computation, Instruction
+from fusion.hlo.ir import Instruction
 from fusion.hlo.module import Module
+from fusion.hlo.rewriting import Rewriter, copy_with
 
 
 def compile_reference(module: Module) -> Callable[[Sequence[Array]], list[Array]]:
@@ -21,26 +22,23 @@ def compile_reference(module: Module) -> Callable[[Sequence[Array]], list[Array]
 
 def portable_text(module: Module) -> str:
     """The same values, in HLO that every supported jaxlib compiles."""
-    return str(replace(module.map_computations(_portable), attributes={}, stack_frame_tables=""))
+    portable = module.map_computations(lambda computation: copy_with(computation, _portable))
+    return str(replace(portable, attributes={}, stack_frame_tables=""))
 
 
-def _portable(computation: Computation) -> Computation:
+def _portable(copy: Instruction, rewriter: Rewriter) -> Instruction:
     """Without layouts, fusions, or opcodes that an older jaxlib lacks."""
-    builder = Builder(instruction.name for instruction in computation.instructions)
-    new: dict[Instruction, Instruction] = {}
-    for instruction in computation.instructions:
-        copy = instruction.rewired(new)
-        copy.shape = copy.shape.without_layout()
-        copy.attributes = {key: value for key, value in copy.attributes.items() if key != "metadata"}
-        if copy.opcode == "fusion":
-            copy.opcode, copy.attributes, copy.called = "call", {}, {"to_apply": copy.called["calls"]}
-        if copy.opcode == "bitcast":
-            new[instruction] = _spelled_out_bitcast(builder, instruction, copy.operands[0])
-        elif copy.opcode in newer_opcodes.FORMULAS and copy.shape.dtype in dtypes.FLOATS:
-            new[instruction] = newer_opcodes.spelled_out(builder, copy)
-        else:
-            new[instruction] = builder.keep(_with_equal_sizes(builder, copy))
-    return replace(computation, instructions=builder.instructions, root=new[computation.root])
+    copy.shape = copy.shape.without_layout()
+    copy.attributes = {key: value for key, value in copy.attributes.items() if key != "metadata"}
+    if copy.opcode == "fusion":
+        copy.opcode = "call"
+        copy.attributes = {}
+        copy.called = {"to_apply": copy.called["calls"]}
+    if copy.opcode == "bitcast":
+        return _spelled_out_bitcast(rewriter, rewriter.original, copy.operands[0])
+    if copy.opcode in newer_opcodes.FORMULAS and copy.shape.dtype in dtypes.FLOATS:
+        return newer_opcodes.spelled_out(rewriter, copy)
+    return _with_equal_sizes(rewriter, copy)
 
 
 def _spelled_out_bitcast(builder: Builder, bitcast: Instruction, operand: Instruction) -> Instruction:
