@@ -24,10 +24,12 @@ def add_file(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--convolutions", action="store_true", help="fuse channels-last convolutions too")
     limit = "compute larger values, such as logits, in chunks of rows; a number of bytes, or a size such as 1GiB"
     parser.add_argument("--max-intermediate-bytes", "--max_intermediate_bytes", metavar="SIZE", help=limit)
+    parser.add_argument("--force", action="store_true", help="take every legal fusion, whatever the cost model says")
 
 
 def chosen_scope(arguments: argparse.Namespace) -> Scope:
-    return Scope(arguments.attention, arguments.convolutions, parse_limit(arguments.max_intermediate_bytes))
+    limit = parse_limit(arguments.max_intermediate_bytes)
+    return Scope(arguments.attention, arguments.convolutions, limit, arguments.force)
 
 
 def chosen_plan(module: Module, device: Device, arguments: argparse.Namespace) -> FusionPlan:

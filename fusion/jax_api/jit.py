@@ -31,6 +31,7 @@ def jit(
     attention: bool = True,
     convolutions: bool = False,
     max_intermediate_bytes: int | str | None = None,
+    force: bool = False,
     **jax_jit_options: Any,
 ) -> Any:
     """`jax.jit`, with softmaxes, norms and attention as Triton kernels.
@@ -44,12 +45,13 @@ def jit(
         attention: fuse a softmax with the dots on both sides of it, which moves a rounding.
         convolutions: fuse channels-last convolutions with their epilogues, in place of the vendor's library.
         max_intermediate_bytes: compute larger values, such as logits, in a loop over chunks of rows. Takes "1GiB" too.
+        force: take every legal fusion, even where the cost model expects a loss. For measuring and testing kernels.
         **jax_jit_options: passed to `jax.jit`.
 
     Returns:
         What `jax.jit` returns, with one more method: `explain(*args, **kwargs)` reports what fuses.
     """
-    scope = Scope(attention, convolutions, parse_limit(max_intermediate_bytes))
+    scope = Scope(attention, convolutions, parse_limit(max_intermediate_bytes), force)
     if fn is None:
         flags = {"fast_math": fast_math, "interpret": interpret, "strict": strict, **scope._asdict()}
         return functools.partial(jit, device=device, **flags, **jax_jit_options)

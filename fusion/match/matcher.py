@@ -27,6 +27,7 @@ class Scope(NamedTuple):
     attention: bool = True
     convolutions: bool = False
     max_intermediate_bytes: int | None = None
+    force: bool = False  # whether a legal proposal is taken whatever it costs
 
     def accounts_for(self, instruction: Instruction) -> bool:
         """Whether it has to be either fused or listed as missed."""

@@ -36,12 +36,13 @@ def rewrite(
     attention: bool = True,
     convolutions: bool = False,
     max_intermediate_bytes: int | str | None = None,
+    force: bool = False,
 ) -> Module:
     """The module with each region as a `kind=kCustom` Triton fusion. The flags say which products may join one.
 
     Values above `max_intermediate_bytes` are computed in chunks; a `RuntimeWarning` names any that cannot be.
     """
-    scope = Scope(attention, convolutions, parse_limit(max_intermediate_bytes))
+    scope = Scope(attention, convolutions, parse_limit(max_intermediate_bytes), force)
     return run_passes(module, as_device(device), scope=scope)
 
 

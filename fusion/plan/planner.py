@@ -93,7 +93,7 @@ class Planner:
             if not (obstacle := next(filter(None, map(objection, proposal)), None)):
                 comparison = model.compare(list(map(self._scheduled, proposal)))
                 # Whoever asks for convolutions or for one kind of schedule wants to see those kernels.
-                if self.settings.forced_kind or proposal[0].region.windowed:
+                if self.settings.scope.force or self.settings.forced_kind or proposal[0].region.windowed:
                     return comparison
                 if not comparison.loses:
                     best = comparison if not best or comparison.clearly_beats(best) else best

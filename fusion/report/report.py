@@ -89,9 +89,10 @@ def explain(
     attention: bool = True,
     convolutions: bool = False,
     max_intermediate_bytes: int | str | None = None,
+    force: bool = False,
 ) -> Report:
     """What `rewrite` would fuse, and why it leaves each other reduction alone."""
-    scope = Scope(attention, convolutions, parse_limit(max_intermediate_bytes))
+    scope = Scope(attention, convolutions, parse_limit(max_intermediate_bytes), force)
     return report_of(plan_module(module, as_device(device), scope=scope), module.folder)
 
 
