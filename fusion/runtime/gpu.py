@@ -15,6 +15,7 @@ from fusion.compat.arrays import Array, numpy_dtype
 from fusion.emit.kernel import ENABLE_FP_FUSION, Kernel
 from fusion.kernel.expressions import Buffer
 from fusion.kernel.ir import Config, Launch
+from fusion.kernel.work import matrix_flops
 from fusion.runtime.loading import load_source
 from fusion.target.devices import ARCHITECTURES, SUPPORTED, Device, compute_capability
 
@@ -64,7 +65,8 @@ def call_kernel(
         # Whoever counts traffic from the compiled program would charge the call its whole operands.
         is_partial = not kernel.partly_read.keys().isdisjoint(launch.inputs)
         accessed = {"bytes_accessed": str(kernel.bytes_accessed(launch.inputs + launch.outputs))} if is_partial else {}
-        with set_xla_metadata(**accessed):
+        flops = matrix_flops(launch, configs)
+        with set_xla_metadata(**accessed, **({"flops": str(flops)} if flops else {})):
             return _call_launch(kernel.source, launch, configs, arrays, reused, device)
 
     return kernel.run(operands, launcher)
