@@ -11,6 +11,7 @@ from fusion.match.dataflow import Dataflow
 from fusion.match.remarks import Obstacle, RemarkCode
 from fusion.region.axes import COLUMN, ROW, AxisMap, before_view, extent
 from fusion.region.moves import depth_of, operand_maps, private_digits
+from fusion.target.rates import instructions_for
 from fusion.target.support import Predicate
 
 Use = tuple[Instruction, AxisMap]  # a value, as one consumer sees it
@@ -38,6 +39,7 @@ _READ_BY_LOOPS = opcodes.ELEMENTWISE | opcodes.MOVES | {"reduce"}
 _LONGEST_RECOMPUTED = 100  # instructions behind a move
 _DEEPEST_MOVES, _MOST_PIECES = 4, 8
 _MOST_RECOMPUTED_PER_ROW = 8
+_INSTRUCTIONS_WORTH_A_LOAD = 20  # about as long as the cache takes to deliver an element
 _LOOKAHEAD, _LOOKAHEAD_BEHIND_MOVES = 5, 16  # steps
 
 
@@ -59,6 +61,7 @@ class Roles:
         self._obstacles: dict[Instruction, Obstacle | None] = {}
         # Instructions needed to compute a value from smaller ones, or from nothing.
         self._expansion_cost: dict[Instruction, int] = {}
+        self._costly: set[Instruction] = set()  # those of them that need a sine or the like for each element
         # Instructions in the chain of cheap operations that ends in a value.
         self._cheap_chain: dict[Instruction, int] = {}
         self._recomputable: dict[Instruction, bool] = {}
@@ -94,6 +97,8 @@ class Roles:
 
     def recomputed_from(self, instruction: Instruction, axis_map: AxisMap, rows: int) -> list[Use] | None:
         """What a region reads to recompute this use; None if it has to load or own the value instead."""
+        if self._is_a_table(instruction, axis_map, rows):
+            return None
         if self.is_recomputed(instruction):
             if instruction.opcode in opcodes.MOVES:  # `restate` added it, so it cannot be loaded
                 return moved_uses(instruction, axis_map)
@@ -148,15 +153,23 @@ class Roles:
         are_large = (operand for operand in value.operands if operand.shape.size * _MOST_PIECES >= value.shape.size)
         return [each for each in are_large if each.opcode in _XLA_LOOP_FUSES and not self.must_be_stored(each)]
 
+    def _is_a_table(self, value: Instruction, axis_map: AxisMap, rows: int) -> bool:
+        """Whether many rows share a costly value that varies along each, as heads share RoPE's sines."""
+        if value not in self._costly or value.opcode in opcodes.VIEWS or value in self.helpers:
+            return False
+        return extent(axis_map, ROW) < min(rows, value.shape.size) and self._is_broadcast(value)
+
     def _is_repeated(self, value: Instruction) -> bool:
-        """Whether a broadcast reads it, so that a kernel would compute each element many times: RoPE's cosines."""
-        readers = post_order(
-            [value], lambda each: self.graph.users[each] if each is value or each.opcode == "reshape" else ()
-        )
-        is_cheap = value.opcode in _CHEAP or value.opcode in opcodes.MOVES
-        return not is_cheap and any(
-            each.opcode == "broadcast" and each.shape.size > value.shape.size for each in readers
-        )
+        """Whether a kernel would compute each element many times, at some cost."""
+        return value.opcode not in _CHEAP and value.opcode not in opcodes.MOVES and self._is_broadcast(value)
+
+    def _is_broadcast(self, value: Instruction) -> bool:
+        def readers(each: Instruction) -> Collection[Instruction]:
+            is_the_same = each is value or (each.opcode in opcodes.VIEWS and each.shape.size == value.shape.size)
+            return self.graph.users[each] if is_the_same else ()
+
+        found = post_order([value], readers)
+        return any(each.opcode == "broadcast" and each.shape.size > value.shape.size for each in found)
 
     def must_be_stored(self, instruction: Instruction, but_for: Collection[str] = ()) -> bool:
         """Whether something that can only read memory, such as a dot or the caller, uses this value."""
@@ -203,6 +216,9 @@ class Roles:
             return
         if cost <= _MOST_MEASURED and not self.obstacle(instruction):
             self._expansion_cost[instruction] = cost
+            is_costly = instruction.shape.size > 1 and instructions_for(opcode) >= _INSTRUCTIONS_WORTH_A_LOAD
+            if cost and (is_costly or not self._costly.isdisjoint(operands)):
+                self._costly.add(instruction)
         if opcode in _CHEAP or opcode in opcodes.VIEWS:
             chain = sum([self._cheap_chain.get(operand, 0) for operand in set(operands)])
             self._cheap_chain[instruction] = min(chain + (opcode in _CHEAP), _MOST_RECOMPUTED)
