@@ -45,13 +45,21 @@ def operation_table():
     return markdown(["Operations", "As they stand", "After `float_normalization`"], grouped(rows))
 
 
+def kernels_on(name):
+    if name in devices.REFUSED:
+        return "none"
+    return "compile-only" if name in devices.COMPILE_ONLY else "launched"
+
+
 def test_the_page_shows_the_table(golden):
-    products = [(name, ", ".join(devices.ARCHITECTURES[name].models)) for name in devices.ARCHITECTURES]
+    products = [
+        (name, ", ".join(devices.ARCHITECTURES[name].models), kernels_on(name)) for name in devices.ARCHITECTURES
+    ]
     sections = [
         PAGE.read_text(encoding="utf-8").partition(MARKER)[0] + MARKER.rstrip(),
         *tanh_tables(),
         "## Devices",
-        markdown(["Architecture", "Aliases"], products),
+        markdown(["Architecture", "Aliases", "Kernels"], products),
         *(f"{name} is known and refused: {reason}." for name, reason in devices.REFUSED.items()),
         "## Operations on sm_90 with Triton 3.9",
         operation_table(),

@@ -13,7 +13,7 @@ import time
 from importlib import metadata
 from pathlib import Path
 
-_MODULES = ("absl", "jax", "jax_triton", "networkx", "pytest", "rich", "triton", "xdist")
+_MODULES = ("absl", "jax", "networkx", "pytest", "rich", "triton", "xdist")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -59,7 +59,7 @@ def main() -> int:
         probe.stop()
     if device["platform"] != "gpu" and not arguments.tiny:
         return _cannot_start(f"JAX finds no GPU; see {log}. --tiny rehearses without one")
-    versions = {name: metadata.version(name) for name in ("jax", "triton", "jax-triton")}
+    versions = {name: metadata.version(name) for name in ("jax", "triton")}
     results = Results(folder, device | versions | {"source": _source_digest(ROOT), "tiny": arguments.tiny})
     run_steps(steps, chosen, results, log, deadline - time.monotonic(), 60 * arguments.step_minutes)
     states = [results.state(step) for step in chosen]

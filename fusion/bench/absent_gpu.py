@@ -1,10 +1,7 @@
 """Compiling with XLA:GPU for an H100 that is not attached."""
 
-import os
-import sysconfig
 from collections.abc import Sequence
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -39,9 +36,6 @@ _H100 = {
 def absent_h100s(count: int = 1) -> Sequence[Any]:
     if advice := missing_plugin("cuda"):
         raise FusionError(advice)
-    # XLA assembles Triton's PTX with the first ptxas on PATH, and the system's may be too old for it.
-    tools = Path(sysconfig.get_path("purelib"), "nvidia", "cu13", "bin")
-    os.environ["PATH"] = f"{tools}{os.pathsep}{os.environ['PATH']}"
     limits = " ".join(f"{name}: {value}" for name, value in _H100.items())
     config = (
         f"gpu_device_info {{ {limits} cuda_compute_capability {{ major: 9 }} }} "

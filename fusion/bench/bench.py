@@ -39,6 +39,8 @@ class Measurement(NamedTuple):
 def runs_on_gpu(device: Device) -> bool:
     """True if the device is attached, and False if XLA can compile for it all the same. Otherwise this raises."""
     if gpu.attached_architecture() == device.name:
+        if problem := gpu.launch_problem(device):
+            raise FusionError(problem)
         return True
     if not any(map(importlib.util.find_spec, _PLUGINS)):
         raise FusionError(

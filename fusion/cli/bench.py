@@ -27,6 +27,7 @@ def run(arguments: argparse.Namespace) -> int:
         if problem := gpu.unknown_gpu():
             raise FusionError(f"{problem}; `--device h100` counts kernels and traffic without running them")
         device = chosen_device(arguments, gpu.attached_architecture())
+    device = gpu.as_attached(device)
     plan = chosen_plan(module, device, arguments)
     if not plan.fusions and not arguments.json:
         print("Nothing fuses, so there is nothing to compare; `fusion explain` says why.")

@@ -25,7 +25,7 @@ def run(arguments: argparse.Namespace) -> int:
     from fusion.runtime.interpret import interpret
     from fusion.verify.verify import verify_plan
 
-    on_gpu = gpu.attached_architecture() == device.name
+    on_gpu = gpu.can_run(device)
     failures = 0
     verdicts = verify_plan(plan, partial(gpu.run_on_gpu, device=device) if on_gpu else interpret)
     for fusion, verdict in with_progress(verdicts, len(plan.fusions), "verifying"):

@@ -1,8 +1,10 @@
 """Every use of a private jaxlib name. JAX is imported only to run something: reading a file is quicker without."""
 
+import importlib.util
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -15,7 +17,7 @@ if TYPE_CHECKING:  # ml_dtypes can take a second to import
 
 
 def version() -> tuple[int, ...]:
-    """That of jaxlib, which its GPU plugins share."""
+    """That of jaxlib, which its CUDA plugins share."""
     from jaxlib.version import __version_info__
 
     return tuple(__version_info__)
@@ -138,3 +140,20 @@ def has_triton_call(platform: str) -> bool:
     from jaxlib import gpu_triton
 
     return getattr(gpu_triton, "_cuda_triton" if platform == "cuda" else "_hip_triton", None) is not None
+
+
+def rocm_plugin_version() -> tuple[int, ...]:
+    """AMD releases this plugin on its own schedule, so it can be older than jaxlib."""
+    from jaxlib import gpu_triton
+
+    package = getattr(gpu_triton, "_hip_triton").__name__.partition(".")[0]  # noqa: B009
+    text = importlib.import_module(f"{package}.version").__version__
+    return tuple(map(int, re.findall(r"\d+", text)[:3]))
+
+
+def cuda_wheel() -> str | None:
+    """The folder in which JAX's CUDA plugin looks for the tools that pip installs; None without a plugin."""
+    for plugin, folder in (("jax_cuda13_plugin", "cu13"), ("jax_cuda12_plugin", "cuda_nvcc")):
+        if (spec := importlib.util.find_spec(plugin)) and spec.origin:
+            return str(Path(spec.origin).parents[1] / "nvidia" / folder)
+    return None

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
 from unittest import mock
@@ -10,13 +11,16 @@ from unittest import mock
 import numpy as np
 import triton
 import triton.language as tl
+from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
+from triton.backends.nvidia import compiler as nvidia_compiler
+from triton.compiler import ASTSource, make_backend
 from triton.language.extra import libdevice
 from triton.runtime import interpreter
 
 from fusion.compat.arrays import Array, numpy_dtype
 from fusion.compat.models import ArrayFunction, truncated_to_tf32
+from fusion.compat.triton_call import POINTER_ALIGNMENT
 from fusion.emit.types import triton_type_name
 from fusion.hlo.errors import FusionError
 from fusion.target.devices import installed_triton
@@ -35,28 +39,69 @@ class MemoryWatcher(Protocol):
     def __call__(self, addresses: Array, is_store: bool) -> None: ...
 
 
+@dataclass(frozen=True, slots=True)
+class CompiledFunction:
+    name: str
+    ttir: str
+    assembly: str  # PTX or AMDGCN
+    code_object: bytes | None  # only on AMD, since jaxlib assembles PTX itself
+    warps: int
+    shared_bytes: int
+    tensor_memory_columns: int
+    global_scratch_bytes: int
+
+
 def compile_function(
     function: Any,
     pointer_types: Sequence[str],
     constants: Mapping[str, int],
     target: tuple[str, int | str, int],
     options: Mapping[str, object],
-    cache_directory: str,
-) -> tuple[dict[str, Any], int]:
-    """Each stage's text or binary, and the bytes of shared memory. Pointers are aligned as XLA aligns them."""
+) -> CompiledFunction:
+    """The stages of `triton.compile`, without its cache on disk and its run of ptxas. Hold `LOCK` to call this."""
     signature = [f"*{getattr(tl, triton_type_name(dtype)).name}" for dtype in pointer_types]
     signature = [{"*int1": "*i1"}.get(text, text.replace("uint", "u").replace("int", "i")) for text in signature]
     types = dict(zip(function.arg_names, signature + ["constexpr"] * len(constants), strict=True))
-    aligned = {(index,): [["tt.divisibility", 16]] for index in range(len(pointer_types))}
-    with LOCK, triton.knobs.cache.scope():
-        triton.knobs.cache.dir = cache_directory
-        source = ASTSource(function, types, constexprs=dict(constants), attrs=aligned)
-        compiled = triton.compile(source, target=GPUTarget(*target), options=dict(options))
-        return dict(compiled.asm), compiled.metadata.shared
+    aligned = {(index,): [["tt.divisibility", POINTER_ALIGNMENT]] for index in range(len(pointer_types))}
+    source = ASTSource(function, types, constexprs=dict(constants), attrs=aligned)
+
+    gpu = GPUTarget(*target)
+    backend = make_backend(gpu)
+    parsed = backend.parse_options(dict(options))
+    stages: dict[str, Callable[[Any, dict[str, Any]], Any]] = {}
+    backend.add_stages(stages, parsed, source.language)
+    stages.pop("cubin", None)
+
+    context = ir.context()
+    ir.load_dialects(context)
+    backend.load_dialects(context)
+    module = source.make_ir(gpu, parsed, backend.get_codegen_implementation(parsed), backend.get_module_map(), context)
+    metadata = {"target": gpu, **vars(parsed)}
+    outputs: dict[str, Any] = {}
+    for name, stage in stages.items():
+        module = stage(module, metadata)
+        outputs[name] = str(module) if name == "ttir" else module  # the next stage changes it in place
+    return CompiledFunction(
+        name=metadata["name"],
+        ttir=outputs["ttir"],
+        assembly=outputs.get("ptx") or outputs["amdgcn"],
+        code_object=outputs.get("hsaco"),
+        warps=metadata["num_warps"],
+        shared_bytes=metadata["shared"],
+        tensor_memory_columns=metadata.get("tmem_size") or 0,
+        global_scratch_bytes=metadata.get("global_scratch_size") or 0,
+    )
 
 
-def cuobjdump_path() -> str:
-    return str(triton.knobs.nvidia.cuobjdump.path)
+def bundled_ptxas(capability: int) -> tuple[str, str]:
+    """The path and the CUDA release of the ptxas that Triton has for this GPU."""
+    tool = nvidia_compiler.get_ptxas(capability)
+    return tool.path, tool.version
+
+
+def ptx_version_of(cuda_release: str) -> int:
+    """The newest PTX that a release knows: 90 for "13.0"."""
+    return int(nvidia_compiler.ptx_get_version(cuda_release))
 
 
 def interpret_function(

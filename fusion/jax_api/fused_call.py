@@ -34,7 +34,7 @@ def _fused_for(context: Any, operands: Sequence[Any], jaxpr: jex.ClosedJaxpr, op
         else:
             logging.info("%s", message)
         return _chunked(context, jaxpr, options, kernels=False)
-    if not options.check_attached_gpu():
+    if not options.check_launch():
         return _chunked(context, jaxpr, options, kernels=False)
     if not options.interpret:
         if advice := gpu.missing_plugin(platform):

@@ -103,9 +103,9 @@ def _lower(context: Any, *operands: Any, call: KernelCall) -> Any:
     backend, failed = call.backend, _FAILED.setdefault(call.backend, set())
     if call.form not in failed:
         try:
-            with triton_internals.LOCK:  # jax-triton compiles here
+            with triton_internals.LOCK:  # Triton compiles here
                 return mlir.lower_fun(_launch, multiple_results=True)(context, *operands, call=call)
-        except Exception as error:  # Triton's stages, LLVM and jax-triton share no narrower class
+        except Exception as error:  # Triton's stages and LLVM share no narrower class
             place = f" at {call.source}" if call.source else ""
             problem = f"the {call.form.pattern} kernel{place} did not compile for {backend.device}"
             cause = _root_cause(error)

@@ -34,16 +34,28 @@ class Options:
 
     def target(self) -> Device:
         attached = None if self.device or gpu.unknown_gpu() else gpu.attached_architecture()
-        return as_device(self.device or attached or "sm_90", self.fast_math)
+        return gpu.as_attached(as_device(self.device or attached or "sm_90", self.fast_math))
 
     def check_attached_gpu(self) -> bool:
         """False, after a warning, if kernels would run on an attached GPU for which there are none."""
         if self.device or self.interpret or not (problem := gpu.unknown_gpu()):
             return True
+        self._report(problem, "XLA runs every function as written, and `explain` describes sm_90")
+        return False
+
+    def check_launch(self) -> bool:
+        """False, after a warning, if no kernel could be launched."""
+        if not self.check_attached_gpu():
+            return False
+        if self.interpret or not (problem := gpu.launch_problem(self.target())):
+            return True
+        self._report(problem, "XLA runs every function as written")
+        return False
+
+    def _report(self, problem: str, outcome: str) -> None:
         if self.strict:
             raise FusionError(problem)
-        _warn_once(f"fusion.jit: {problem}. XLA runs every function as written, and `explain` describes sm_90.")
-        return False
+        _warn_once(f"fusion.jit: {problem}. {outcome}.")
 
     def backend(self) -> Backend:
         return Backend(Settings(self.target(), self.scope), self.interpret, self.strict)

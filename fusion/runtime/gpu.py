@@ -1,23 +1,39 @@
-"""Launching kernels on a GPU, as jax-triton custom calls."""
+"""Launching kernels on a GPU, as jaxlib's Triton custom calls."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
-import triton
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from fusion.compat import jax_triton_versions, jaxlib_internals
+from fusion.compat import jaxlib_internals
 from fusion.compat.arrays import Array, numpy_dtype
-from fusion.emit.kernel import ENABLE_FP_FUSION, Kernel
+from fusion.compat.triton_call import Choice, triton_call
+from fusion.compat.triton_internals import CompiledFunction
+from fusion.emit.kernel import Kernel
+from fusion.hlo.errors import FusionError
 from fusion.kernel.expressions import Buffer
 from fusion.kernel.ir import Config, Launch
 from fusion.kernel.work import matrix_flops
-from fusion.runtime.loading import load_source
-from fusion.target.devices import ARCHITECTURES, SUPPORTED, Device, compute_capability
+from fusion.runtime import ptxas
+from fusion.runtime.compile import assembler, compile_function, ptx_version
+from fusion.target.devices import (
+    ARCHITECTURES,
+    COMPILE_ONLY,
+    SUPPORTED,
+    TENSOR_MEMORY_COLUMNS,
+    Device,
+    architecture,
+    compute_capability,
+    is_nvidia,
+)
+
+# From here on a call can hold its code object. Before, it names a file, which jaxlib deletes once it has read it.
+_OLDEST_ROCM_PLUGIN = (0, 11, 2)
 
 
 def attached_architecture() -> str | None:
@@ -27,6 +43,30 @@ def attached_architecture() -> str | None:
         return None
     capability = str(device.compute_capability)  # such as "9.0" or "gfx942"
     return capability.split(":")[0] if capability.startswith("gfx") else f"sm_{capability.replace('.', '')}"
+
+
+def as_attached(device: Device) -> Device:
+    """With the attached card's number of processors, if that is of this architecture and `device` gives none."""
+    if device.processors or attached_architecture() != device.name:
+        return device
+    return replace(device, processors=getattr(jax.local_devices()[0], "core_count", None))
+
+
+def can_run(device: Device) -> bool:
+    """Whether the device is attached, and kernels can be launched on it."""
+    return attached_architecture() == device.name and not launch_problem(device)
+
+
+def launch_problem(device: Device) -> str | None:
+    """Why jaxlib could launch no kernel at all on this device."""
+    if device.name in COMPILE_ONLY:
+        return f"{device} is compile-only: its warps have 32 threads, and on ROCm jaxlib launches 64 for each"
+    if is_nvidia(device):
+        if attached_architecture() and not ptxas.jaxlibs_ptxas():
+            return "jaxlib needs ptxas to assemble kernels, and there is none on PATH or in a CUDA installation"
+    elif jaxlib_internals.has_triton_call("rocm") and jaxlib_internals.rocm_plugin_version() < _OLDEST_ROCM_PLUGIN:
+        return f"kernels for {device} need JAX's ROCm plugin {'.'.join(map(str, _OLDEST_ROCM_PLUGIN))} or later"
+    return None
 
 
 def unknown_gpu() -> str | None:
@@ -52,92 +92,91 @@ def call_kernel(
     config: int | None = None,
     overwritten: Mapping[Buffer, Buffer] | None = None,
 ) -> list[jax.Array]:
-    """Trace the kernel's launches. They are autotuned where that is safe, unless `config` picks one configuration.
+    """Compile the kernel and trace its launches. They are autotuned, unless `config` picks one configuration.
 
-    `overwritten` gives, for each result that is written in place, the operand whose buffer it takes.
+    `overwritten` gives, for each result that is written in place, the operand whose buffer it takes. Raises
+    `FusionError` if the kernel could not be launched.
     """
-    chosen = 0 if config is None and not jax_triton_versions.autotunes_safely() else config
+    if problem := launch_problem(device):
+        raise FusionError(problem)
 
     def launcher(launch: Launch, inputs: list[jax.Array]) -> list[jax.Array]:
-        reused = {output: overwritten[output] for output in launch.outputs if overwritten and output in overwritten}
-        configs = launch.configs if chosen is None else (launch.configs[chosen % len(launch.configs)],)
-        arrays = dict(zip(launch.inputs, inputs, strict=True))
-        # Whoever counts traffic from the compiled program would charge the call its whole operands.
-        is_partial = not kernel.partly_read.keys().isdisjoint(launch.inputs)
-        accessed = {"bytes_accessed": str(kernel.bytes_accessed(launch.inputs + launch.outputs))} if is_partial else {}
-        flops = matrix_flops(launch, configs)
-        with set_xla_metadata(**accessed, **({"flops": str(flops)} if flops else {})):
-            return _call_launch(kernel.source, launch, configs, arrays, reused, device)
+        if config is None:
+            choices = dict(_choices(kernel, launch, launch.configs, device))
+        else:
+            first = config % len(launch.configs)
+            choices = dict([next(_choices(kernel, launch, launch.configs[first:] + launch.configs[:first], device))])
+        with set_xla_metadata(**_declared_work(kernel, launch, choices.keys())):
+            return _call_launch(launch, list(choices.values()), inputs, overwritten or {})
 
     return kernel.run(operands, launcher)
 
 
+def _declared_work(kernel: Kernel, launch: Launch, configs: Iterable[Config]) -> dict[str, str]:
+    """For whoever counts from the compiled program, who would see no flops, and charge the call its whole operands."""
+    declared = {}
+    if not kernel.partly_read.keys().isdisjoint(launch.inputs):
+        declared["bytes_accessed"] = str(kernel.bytes_accessed(launch.inputs + launch.outputs))
+    if flops := matrix_flops(launch, configs):
+        declared["flops"] = str(flops)
+    return declared
+
+
+def _choices(
+    kernel: Kernel, launch: Launch, configs: Sequence[Config], device: Device
+) -> Iterator[tuple[Config, Choice]]:
+    """The configurations that fit the device once they are compiled. Raises if none does."""
+    excesses = []
+    for config in configs:
+        function = compile_function(kernel, launch, config, device)
+        if excess := _excess(function, device):
+            excesses.append(excess)
+            continue
+        if is_nvidia(device):
+            ptxas.check_ptx(assembler(device), function.assembly, compute_capability(device), ptx_version(device))
+        choice = Choice(
+            name=function.name,
+            code=function.code_object or function.assembly,
+            compute_capability=compute_capability(device),
+            warps=function.warps,
+            shared_bytes=function.shared_bytes,
+            programs=config.programs,
+            description=", ".join(f"{name}: {value}" for name, value in (config.constants | config.options).items()),
+        )
+        yield config, choice
+    if len(excesses) == len(configs):
+        raise FusionError(f"no configuration of {launch.function} fits: the first needs {excesses[0]}")
+
+
+def _excess(function: CompiledFunction, device: Device) -> str | None:
+    """What the function needs that a launch cannot give it. XLA checks none of this as it compiles."""
+    limit = architecture(device).shared_kib * 1024
+    if function.shared_bytes > limit:
+        return f"{function.shared_bytes:,} bytes of shared memory, and {device} has {limit:,}"
+    if function.tensor_memory_columns > TENSOR_MEMORY_COLUMNS:
+        return f"{function.tensor_memory_columns} columns of tensor memory, and {device} has {TENSOR_MEMORY_COLUMNS}"
+    if function.global_scratch_bytes:
+        return "scratch in global memory, which our calls do not ask for"
+    return None
+
+
 def _call_launch(
-    source: str,
-    launch: Launch,
-    configs: Sequence[Config],
-    inputs: Mapping[Buffer, jax.Array],
-    reused: Mapping[Buffer, Buffer],
-    device: Device,
+    launch: Launch, choices: Sequence[Choice], inputs: Sequence[jax.Array], overwritten: Mapping[Buffer, Buffer]
 ) -> list[jax.Array]:
-    fresh = [buffer for buffer in launch.outputs if buffer not in reused]
-    operands = _operands_in_order(inputs, reused, len(fresh))
-    aliased = list(range(len(fresh), len(fresh) + len(reused)))
-    function = launch.function
-    if reused:
-        # From jax-triton 0.4, an aliased result has no parameter of its own.
-        results = fresh if jax_triton_versions.uses_ffi() else [*fresh, *reused]
-        function, source = _with_in_place_entry(source, launch, [*operands, *(b.name for b in results)], reused)
-    programs = {tuple(each.constants.values()): each.programs for each in configs}
-    arrays = jax_triton_versions.triton_call(
-        list(operands.values()),
-        _types(fresh),
-        aliased,
-        {"enable_fp_fusion": ENABLE_FP_FUSION},
-        kernel=_autotuned(load_source(source)[function], configs),
-        grid=lambda constants: (programs[tuple(constants[name] for name in configs[0].constants)],),
-        name=launch.function,
-        compute_capability=compute_capability(device) or None,
-    )
-    written = dict(zip([*fresh, *reused], arrays, strict=True))
-    return [written[buffer] for buffer in launch.outputs]
-
-
-def _operands_in_order(
-    inputs: Mapping[Buffer, jax.Array], reused: Mapping[Buffer, Buffer], fresh_results: int
-) -> dict[str, jax.Array]:
-    """The call's operands by name, ordered so that each overwritten one has the number of the result that replaces it.
-
-    Autotuning runs a kernel many times, so jaxlib saves each aliased operand first and restores it afterwards. It finds
-    the result in a list that starts with the operands, but jax-triton gives it the number among the results. Unless the
-    two numbers are equal, jaxlib sees no alias and restores nothing. Aliased results come after the fresh ones.
-    """
-    kept = [(buffer.name, array) for buffer, array in inputs.items() if buffer not in reused.values()]
-    replaced = [(read.name, inputs[read].reshape(written.stored_dims)) for written, read in reused.items()]
-    if replaced:
-        kept += [(f"_unused_{number}", jax.numpy.zeros(1, np.int32)) for number in range(len(kept), fresh_results)]
-    return dict(kept[:fresh_results] + replaced + kept[fresh_results:])
-
-
-def _with_in_place_entry(
-    source: str, launch: Launch, pointers: Sequence[str], reused: Mapping[Buffer, Buffer]
-) -> tuple[str, str]:
-    """The name and source of a function that takes `pointers`, and runs the launch with results over their operands."""
-    name, constants = f"{launch.function}_in_place", list(launch.configs[0].constants)
-    parameters = [*pointers, *(f"{constant}: tl.constexpr" for constant in constants)]
-    arguments = [reused.get(buffer, buffer).name for buffer in launch.inputs + launch.outputs] + constants
-    entry = f"@triton.jit\ndef {name}({', '.join(parameters)}):\n    {launch.function}({', '.join(arguments)})\n"
-    return name, f"{source}\n\n{entry}"
-
-
-def _types(buffers: Sequence[Buffer]) -> list[jax.ShapeDtypeStruct]:
-    return [jax.ShapeDtypeStruct(buffer.stored_dims, numpy_dtype(buffer.shape.dtype)) for buffer in buffers]
+    operands = list(inputs)
+    aliases = {}
+    for result, written in enumerate(launch.outputs):
+        if written in overwritten:
+            operand = launch.inputs.index(overwritten[written])
+            operands[operand] = operands[operand].reshape(written.stored_dims)  # XLA aliases only equal shapes
+            aliases[operand] = result
+    types = [jax.core.ShapedArray(buffer.stored_dims, numpy_dtype(buffer.shape.dtype)) for buffer in launch.outputs]
+    return triton_call(launch.function, choices, operands, types, aliases)
 
 
 def kernel_function(kernel: Kernel, device: Device, **options: Any) -> Callable[..., list[jax.Array]]:
-    """`call_kernel` for `jax.jit`, deferred until lowering: jax 0.12 fails on jax-triton 0.4's rule for dead code."""
-    lower = mlir.lower_fun(lambda *arrays: call_kernel(kernel, arrays, device, **options), multiple_results=True)
-    return lowered_by(lower, [(result.stored_dims, result.shape.dtype) for result in kernel.results])
+    """`call_kernel` as a function of the operands, for `jax.jit`."""
+    return lambda *arrays: call_kernel(kernel, arrays, device, **options)
 
 
 def lowered_by(
@@ -155,8 +194,3 @@ def run_on_gpu(kernel: Kernel, operands: Sequence[Array], config: int, *, device
     with jax.enable_x64(True):
         results = jax.jit(kernel_function(kernel, device, config=config))(*operands)
         return [np.asarray(result) for result in results]
-
-
-def _autotuned(function: Any, configs: Sequence[Config]) -> Any:
-    choices = [triton.Config(c.constants, **c.options) for c in configs]
-    return triton.autotune(choices, key=[])(function)

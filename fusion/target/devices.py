@@ -16,6 +16,7 @@ class Device:
     name: str
     triton_version: tuple[int, int] = _NEWEST_TESTED_TRITON
     fast_math: bool = False
+    processors: int | None = None  # of one card, where it is known: cards of one architecture differ
 
     def __str__(self) -> str:
         return self.name
@@ -37,12 +38,15 @@ ARCHITECTURES = {
     "sm_75": Architecture(("t4", "rtx2080", "rtx2080ti"), 40, 64, 4),
     "sm_80": Architecture(("a100", "a30", "a800"), 108, 163, 40),
     "sm_86": Architecture(("a10", "a10g", "a40", "a6000", "rtxa6000", "rtx3080", "rtx3090"), 72, 99, 6),
+    "sm_87": Architecture(("orin",), 16, 163, 4),
     "sm_89": Architecture(("l40s", "l40", "l4", "rtx4080", "rtx4090", "rtx6000ada"), 142, 99, 96),
     "sm_90": Architecture(
         ("h100", "h200", "h800", "gh200"), 132, 227, 50, warp_group_rows=64, multiplies_from_shared=True
     ),
     "sm_100": Architecture(("b200", "b100", "gb200"), 148, 227, 126, multiplies_from_shared=True),
+    "sm_103": Architecture(("b300", "gb300"), 148, 227, 126, multiplies_from_shared=True),
     "sm_120": Architecture(("rtx5090", "rtx5080", "rtxpro6000"), 170, 99, 96),
+    "sm_121": Architecture(("gb10", "dgxspark"), 48, 99, 24),
     "gfx90a": Architecture(("mi210", "mi250", "mi250x"), 104, 64, 8, warp_size=64),
     "gfx942": Architecture(("mi300x", "mi300", "mi300a", "mi325x"), 304, 64, 256, warp_size=64),
     "gfx950": Architecture(("mi355x", "mi350x", "mi350"), 256, 160, 256, warp_size=64),
@@ -52,10 +56,13 @@ ARCHITECTURES = {
 }
 REFUSED = {"sm_70": "CUDA 13 has dropped sm_70, and fusion starts at sm_75"}
 SUPPORTED = tuple(name for name in ARCHITECTURES if name not in REFUSED)
+# On ROCm, jaxlib launches 64 threads for each warp.
+COMPILE_ONLY = tuple(name for name in SUPPORTED if name.startswith("gfx") and ARCHITECTURES[name].warp_size != 64)
 
 MAX_THREADS_PER_PROGRAM = 1024
 REGISTERS_PER_PROGRAM = 65536
 MAX_REGISTERS_PER_THREAD = 255
+TENSOR_MEMORY_COLUMNS = 512  # on sm_100 and sm_103
 
 
 def get_device(name: str = "sm_90", triton_version: str | None = None, fast_math: bool = False) -> Device:
@@ -88,7 +95,8 @@ def compute_capability(device: Device) -> int:
 
 
 def architecture(device: Device) -> Architecture:
-    return ARCHITECTURES[device.name]
+    known = ARCHITECTURES[device.name]
+    return replace(known, processors=device.processors) if device.processors else known
 
 
 @cache

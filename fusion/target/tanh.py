@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fusion.target.devices import SUPPORTED, Device
+from fusion.target.devices import SUPPORTED, Device, compute_capability
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,7 +19,7 @@ FAST_TANHF = TanhPath(
 _AMD_BOUND = "a hardware approximation whose error we have not measured"
 
 _NVIDIA = frozenset(name for name in SUPPORTED if name.startswith("sm_"))
-_NVIDIA_BF16 = frozenset({"sm_90", "sm_100", "sm_120"})
+_NVIDIA_BF16 = frozenset(name for name in _NVIDIA if compute_capability(Device(name)) >= 90)
 _AMD_NATIVE = frozenset({"gfx1250"})
 _AMD_OTHER = frozenset(SUPPORTED) - _NVIDIA - _AMD_NATIVE
 

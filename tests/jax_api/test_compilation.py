@@ -13,7 +13,7 @@ from jax.sharding import AxisType
 
 import fusion
 from fusion.bench.absent_gpu import absent_h100s, compile_for_h100
-from fusion.compat import jaxlib_internals
+from fusion.compat import jaxlib_internals, triton_internals
 from fusion.emit.emitter import emit_kernel as emit
 from fusion.jax_api import evaluate, kernel_call, translate
 from fusion.plan.pipeline import plan_module
@@ -98,10 +98,9 @@ def test_regions_that_differ_in_one_constant_or_operand_order_share_nothing(emit
 
 @pytest.mark.offline_gpu
 def test_identical_layers_are_compiled_once_also_from_several_threads(monkeypatch):
-    from jax_triton import triton_lib
-
-    compiles, compile_ttir = [], triton_lib.compile_ttir_inplace
-    monkeypatch.setattr(triton_lib, "compile_ttir_inplace", lambda *args: compiles.append(1) or compile_ttir(*args))
+    compiles = []
+    compile_function = triton_internals.compile_function
+    monkeypatch.setattr(triton_internals, "compile_function", lambda *a: compiles.append(1) or compile_function(*a))
 
     def lower(depth):
         return lowered_for("cuda", fusion.jit(layers, device="h100", strict=True), normal(5, 24), [SCALE] * depth)

@@ -1,10 +1,11 @@
-"""What lies between a lowered kernel and the GPU: jax-triton, jaxlib's autotuner, the attached device and exports."""
+"""What lies between a lowered kernel and the GPU: jaxlib's autotuner, the attached device, and exports."""
 
 import os
 import re
 import subprocess
 import sys
 import warnings
+import zlib
 from types import SimpleNamespace
 
 import jax
@@ -12,11 +13,14 @@ import jax.numpy as jnp
 import pytest
 
 import fusion
-from fusion.bench.absent_gpu import compile_for_h100
+from fusion.bench.absent_gpu import absent_h100s, compile_for_h100
 from fusion.compat import jaxlib_internals
 from fusion.jax_api import options
 from fusion.runtime import gpu
 from tests.jax_api.support import ROOT, assert_same, cross_entropy, normal, operations, triton_calls
+from tests.ptxsim import launches as calls_of
+from tests.ptxsim.calls import Message, decode
+from tests.ptxsim.lowering import opaque_of, triton_operations
 
 X = normal(6, 24)
 ROWS, ROW = jax.ShapeDtypeStruct((4096, 1024), jnp.float32), jax.ShapeDtypeStruct((1024,), jnp.float32)
@@ -44,32 +48,26 @@ def lowered_for_cuda(jitted, *arguments):
 
 
 @pytest.mark.offline_gpu
-@pytest.mark.parametrize("variable", ["TRITON_CACHE_DIR", "TRITON_HOME"])
-def test_the_users_own_triton_still_compiles_into_its_cache(variable, tmp_path):
+def test_the_users_own_triton_still_compiles_into_its_cache(tmp_path):
     (script := tmp_path / "script.py").write_text(TRITON_AFTER_FUSION)
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_CACHE_DIR"}
-    environment |= {variable: str(tmp_path / "cache"), "PYTHONPATH": str(ROOT)}
+    environment = os.environ | {"TRITON_CACHE_DIR": str(tmp_path / "cache"), "PYTHONPATH": str(ROOT)}
     subprocess.run([sys.executable, script], env=environment, check=True)
     assert list((tmp_path / "cache").rglob("own_kernel.ptx"))
 
 
-@pytest.fixture
-def tuned(monkeypatch):
-    """For each autotuned call, the (operand, result, bytes) that jaxlib is told to save and restore."""
-    from jaxlib import gpu_triton
-
-    calls, original = [], gpu_triton.TritonAutotunedKernelCall
-    monkeypatch.setattr(gpu_triton, "TritonAutotunedKernelCall", lambda *a: calls.append(a[2]) or original(*a))
-    return calls
+def only_call(lowered):
+    (call,) = triton_operations(lowered.compiler_ir())
+    return call
 
 
 @pytest.mark.offline_gpu
 @pytest.mark.parametrize("jaxlib", [(0, 10, 2), (0, 11, 2), (0, 12, 0), (0, 12, 1)])
-def test_nothing_is_tuned_before_the_program_has_read_its_arguments(jaxlib, tuned, monkeypatch):
+def test_every_jaxlib_tunes_and_none_before_the_program_has_read_its_arguments(jaxlib, monkeypatch):
+    """An FFI call, which CUDA graphs can capture, is tuned too early before 0.12.1."""
     monkeypatch.setattr("jaxlib.version.__version_info__", jaxlib)
-    text = lowered_for_cuda(fusion.jit(jax.nn.softmax, device="h100", strict=True), ROWS).as_text()
-    tunes_while_initialising = "triton_kernel_call_ffi" in text and jaxlib < (0, 12, 1)
-    assert len(tuned) == (not tunes_while_initialising)
+    lowered = lowered_for_cuda(fusion.jit(jax.nn.softmax, device="h100", strict=True), ROWS)
+    assert ("triton_kernel_call_ffi" in lowered.as_text()) == (jaxlib >= (0, 12, 1))
+    assert len(decode(opaque_of(only_call(lowered)))[1]) > 1
 
 
 def statistics_and_softmax(x):
@@ -86,20 +84,74 @@ IN_PLACE = {
 
 @pytest.mark.offline_gpu
 @pytest.mark.parametrize("name", IN_PLACE)
-def test_a_kernel_that_writes_in_place_is_tuned_and_jaxlib_restores_its_operand(name, tuned):
+def test_a_kernel_that_writes_in_place_is_tuned_and_jaxlib_restores_its_operand(name):
     function, types, donated = IN_PLACE[name]
-    compiled = compile_for_h100(fusion.jit(function, device="h100", strict=True, donate_argnums=donated), *types)
+    fused = fusion.jit(function, device="h100", strict=True, donate_argnums=donated)
+    compiled = compile_for_h100(fused, *types)
     assert sum("output_to_operand_aliasing" in call.attributes for call in triton_calls(compiled)) == 1
     assert not re.search(r"f32\[4096,1024\]\S* copy\(", compiled.as_text())
     # jaxlib restores an operand only if `buffers[operand] == buffers[result]`, in a list that starts with the operands.
-    ((operand, result, size),) = (alias for aliases in tuned for alias in aliases)
-    assert (operand, size) == (result, 4096 * 1024 * 4)
+    (call,) = calls_of(fused, *types)
+    ((result, operand),) = call.aliases.items()
+    message = Message(zlib.decompress(opaque_of(only_call(lowered_for_cuda(fused, *types)))))
+    (saved,) = message.message(2).messages(3)
+    assert [saved.number(field) for field in (1, 2, 3)] == [operand, len(call.operands) + result, 4096 * 1024 * 4]
 
 
-@pytest.fixture(params=["8.7", "10.3", "12.1"])
+def shared_bytes_of_softmax(monkeypatch, limit, **settings):
+    """Of each configuration, when the launch finds a limit that the schedule did not expect."""
+    monkeypatch.setattr(gpu, "architecture", lambda _: SimpleNamespace(shared_kib=limit / 1024))
+    calls = calls_of(fusion.jit(jax.nn.softmax, device="h100", **settings), ROWS)
+    return [config.shared_bytes for call in calls for config in call.configs]
+
+
+@pytest.mark.offline_gpu
+def test_a_configuration_that_needs_too_much_shared_memory_is_dropped(monkeypatch):
+    needs = shared_bytes_of_softmax(monkeypatch, 227 * 1024)
+    fitting = shared_bytes_of_softmax(monkeypatch, max(needs) - 1)
+    assert fitting and fitting == [need for need in needs if need < max(needs)]
+
+
+@pytest.mark.offline_gpu
+def test_xla_runs_a_region_of_which_no_configuration_fits(monkeypatch):
+    with pytest.warns(RuntimeWarning, match="no configuration of softmax_kernel fits.*bytes of shared memory"):
+        assert shared_bytes_of_softmax(monkeypatch, -1) == []
+    with pytest.raises(fusion.FusionError, match="bytes of shared memory"):
+        shared_bytes_of_softmax(monkeypatch, -1, strict=True)
+
+
+def attach(monkeypatch, card):
+    monkeypatch.setattr(gpu, "jax", SimpleNamespace(local_devices=lambda: [card]))
+
+
+@pytest.mark.parametrize("settings", [{}, {"device": "h100"}], ids=["unnamed", "named"])
+def test_work_is_split_for_the_processors_of_the_attached_card(settings, monkeypatch):
+    def schedule(processors):
+        attach(monkeypatch, SimpleNamespace(platform="gpu", compute_capability="9.0", core_count=processors))
+        (entry,) = fusion.jit(jax.nn.softmax, **settings).explain(jax.ShapeDtypeStruct((32, 2**18), "float32")).fusions
+        return entry.schedule
+
+    assert schedule(132) == "split"
+    assert schedule(16) == "streamed"  # the smallest slice of an H100
+
+
+@pytest.mark.offline_gpu
+def test_jaxs_own_devices_give_their_processors(monkeypatch):
+    attach(monkeypatch, absent_h100s()[0])
+    assert gpu.as_attached(fusion.get_device("h100")).processors == 132
+    assert gpu.as_attached(fusion.get_device("a100")).processors is None
+
+
+@pytest.mark.parametrize("capability", ["8.7", "10.3", "12.1"])
+def test_orin_b300_and_dgx_spark_are_known(capability, monkeypatch):
+    attach(monkeypatch, SimpleNamespace(platform="gpu", compute_capability=capability, core_count=48))
+    report = fusion.jit(jax.nn.softmax, strict=True).explain(X)
+    assert report.fusions and report.device == f"sm_{capability.replace('.', '')}"
+
+
+@pytest.fixture(params=["7.2", "11.0"])
 def unknown_gpu(request, monkeypatch):
-    device = SimpleNamespace(platform="gpu", compute_capability=request.param)
-    monkeypatch.setattr(gpu, "jax", SimpleNamespace(local_devices=lambda: [device]))
+    attach(monkeypatch, SimpleNamespace(platform="gpu", compute_capability=request.param))
     monkeypatch.setattr(jaxlib_internals, "has_triton_call", lambda _: True)
     yield f"sm_{request.param.replace('.', '')}"
     options._warn_once.cache_clear()

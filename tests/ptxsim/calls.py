@@ -1,4 +1,4 @@
-"""Decoding a jax-triton custom call. Field numbers are those of jaxlib/gpu/triton.proto."""
+"""Decoding jaxlib's Triton custom call. Field numbers are those of jaxlib/gpu/triton.proto."""
 
 import zlib
 from collections import defaultdict
@@ -46,7 +46,7 @@ class Call:
 
 def decode(opaque: bytes) -> tuple[str, tuple[Launch, ...]]:
     """The call's name, and its configurations."""
-    call = _Message(zlib.decompress(opaque))
+    call = Message(zlib.decompress(opaque))
     if 1 in call.fields:
         configs = [_launch(call.message(1), "")]
     else:
@@ -54,16 +54,16 @@ def decode(opaque: bytes) -> tuple[str, tuple[Launch, ...]]:
     return call.text(4) or configs[0].name, tuple(configs)
 
 
-def _launch(call: "_Message", description: str) -> Launch:
+def _launch(call: "Message", description: str) -> Launch:
     kernel = call.message(1)
-    if kernel.number(10) > 1 or kernel.number(11):
+    if kernel.number(10) > 1 or kernel.number(12):
         raise Unsupported(f"{kernel.text(1)} needs clusters or global scratch memory")
     grid = (call.number(2), call.number(3), call.number(4))
     parameters = tuple(_parameter(each) for each in call.messages(5))
     return Launch(kernel.text(1), kernel.text(4), grid, kernel.number(2), kernel.number(3), parameters, description)
 
 
-def _parameter(parameter: "_Message") -> Pointer | int:
+def _parameter(parameter: "Message") -> Pointer | int:
     (kind,) = parameter.fields
     if kind > 8:
         raise Unsupported("a tensor descriptor (TMA) as a parameter")
@@ -72,7 +72,7 @@ def _parameter(parameter: "_Message") -> Pointer | int:
     return parameter.number(kind)
 
 
-class _Message:
+class Message:
     """Protobuf's wire format, since jaxlib ships no Python classes for these messages."""
 
     def __init__(self, data: bytes) -> None:
@@ -93,11 +93,11 @@ class _Message:
     def text(self, number: int) -> str:
         return str(self.fields.get(number, [b""])[-1], "utf-8")
 
-    def message(self, number: int) -> "_Message":
+    def message(self, number: int) -> "Message":
         return self.messages(number)[-1]
 
-    def messages(self, number: int) -> list["_Message"]:
-        return [_Message(data) for data in self.fields.get(number, [])]
+    def messages(self, number: int) -> list["Message"]:
+        return [Message(data) for data in self.fields.get(number, [])]
 
     def _take(self, size: int) -> bytes:
         self._at += size

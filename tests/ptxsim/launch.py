@@ -14,6 +14,7 @@ from .scheduler import run
 
 # The most that one program may have, from the CUDA programming guide.
 _SHARED_KIB = {"sm_75": 64, "sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_90": 227, "sm_100": 227, "sm_120": 99}
+_SHARED_KIB |= {"sm_87": 163, "sm_103": 227, "sm_121": 99}
 _MOST_THREADS, _LARGEST_GRID = 1024, (2**31 - 1, 65535, 65535)
 _LANES = 8192  # threads that run together: enough to hide Python's overhead, few enough for the registers to fit
 

@@ -19,7 +19,7 @@ from .launch import run_launch
 from .machine import Counts
 from .memory import Array
 
-_TARGETS = ("triton_kernel_call", "triton_kernel_call_ffi")  # of jax-triton 0.3 and 0.4
+_TARGETS = ("triton_kernel_call", "triton_kernel_call_ffi")  # before jaxlib 0.12.1, and from it
 
 
 def launches(jitted: Any, *specs: Any) -> list[Call]:
@@ -27,7 +27,7 @@ def launches(jitted: Any, *specs: Any) -> list[Call]:
 
     A call in a loop, or in a function that the module calls several times, is listed once.
     """
-    return [_decode(operation) for operation in _triton_calls(_lower(jitted, specs).compiler_ir())]
+    return [_decode(operation) for operation in triton_operations(_lower(jitted, specs).compiler_ir())]
 
 
 @dataclasses.dataclass
@@ -105,7 +105,7 @@ def _lower(jitted: Any, args: tuple[Any, ...]) -> Any:
         return jitted.trace(*args).lower(lowering_platforms=("cuda",))
 
 
-def _triton_calls(module: Any) -> list[Any]:
+def triton_operations(module: Any) -> list[Any]:
     found: list[tuple[str, Any]] = []
 
     def visit(operation: Any) -> Any:
@@ -119,15 +119,20 @@ def _triton_calls(module: Any) -> list[Any]:
     return [operation for target, operation in found if target in _TARGETS]
 
 
-def _decode(operation: Any) -> Call:
+def opaque_of(operation: Any) -> bytes:
     attributes = operation.attributes
     is_ffi = "mhlo.backend_config" in attributes
     opaque = attributes["mhlo.backend_config"]["opaque"] if is_ffi else attributes["backend_config"]
+    return opaque.value_bytes
+
+
+def _decode(operation: Any) -> Call:
+    attributes = operation.attributes
     listed = attributes["output_operand_aliases"] if "output_operand_aliases" in attributes else []  # noqa: SIM401
     pairs = [stablehlo.OutputOperandAlias(alias) for alias in listed]
     aliases = {(pair.output_tuple_indices or [0])[0]: pair.operand_index for pair in pairs}
     operands, results = (tuple(_array_type(x.type) for x in each) for each in (operation.operands, operation.results))
-    return Call(*decode(opaque.value_bytes), operands, results, aliases)
+    return Call(*decode(opaque_of(operation)), operands, results, aliases)
 
 
 def _array_type(tensor: Any) -> ArrayType:
@@ -145,7 +150,7 @@ def _with_callbacks(lowered: Any, callback_for: Callable[[Any], Callable[..., An
     callbacks = list(computation.compile_args["host_callbacks"])
     with computation._hlo.context:
         module = ir.Module.parse(computation._hlo.operation.get_asm())
-        for operation in _triton_calls(module):
+        for operation in triton_operations(module):
             callbacks.append(callback_for(operation))
             attributes = operation.attributes
             attributes["call_target_name"] = ir.StringAttr.get("xla_ffi_python_cpu_callback")

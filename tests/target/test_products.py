@@ -40,7 +40,7 @@ def convolution(text):
 def test_the_compute_type(product, with_tf32, without):
     for name in SUPPORTED:
         assert is_triton_supported_instruction(product, name)
-        has_tf32 = name in ("sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120", "gfx942")
+        has_tf32 = name == "gfx942" or (name.startswith("sm_") and name != "sm_75")
         assert compute_type(product, get_device(name)) == (with_tf32 if has_tf32 else without)
 
 

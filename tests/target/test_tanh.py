@@ -18,8 +18,8 @@ WIDENED = None
 BEFORE_HOPPER = ("tanh.approx.f32", "tanh.approx.f16x2", WIDENED)
 FROM_HOPPER = ("tanh.approx.f32", "tanh.approx.f16x2", "tanh.approx.bf16x2")
 EXPECTED = {
-    **dict.fromkeys(("sm_75", "sm_80", "sm_86", "sm_89"), BEFORE_HOPPER),
-    **dict.fromkeys(("sm_90", "sm_100", "sm_120"), FROM_HOPPER),
+    **dict.fromkeys(("sm_75", "sm_80", "sm_86", "sm_87", "sm_89"), BEFORE_HOPPER),
+    **dict.fromkeys(("sm_90", "sm_100", "sm_103", "sm_120", "sm_121"), FROM_HOPPER),
     **dict.fromkeys(("gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201"), ("fast_tanhf", WIDENED, WIDENED)),
     "gfx1250": ("v_tanh_f32", "v_tanh_f16", "v_tanh_bf16"),
 }
