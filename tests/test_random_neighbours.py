@@ -5,7 +5,7 @@ import numpy as np
 
 import fusion
 from benchmarks.neighbours import program
-from fusion.plan.cost import Comparison
+from fusion.plan.judge import Verdict
 
 
 def pytest_generate_tests(metafunc):
@@ -36,6 +36,6 @@ def test_values_match_jax_jit(seed):
 
 def test_so_do_those_of_the_most_trimmed_regions(seed, monkeypatch):
     """Only real sizes make trimming pay, so here the last variant is made to win."""
-    monkeypatch.setattr(Comparison, "may_gain_by_trimming", True)
-    monkeypatch.setattr(Comparison, "clearly_beats", lambda *_: True)
+    monkeypatch.setattr(Verdict, "may_gain_by_trimming", True)
+    monkeypatch.setattr(Verdict, "clearly_beats", lambda *_: True)
     check(seed)

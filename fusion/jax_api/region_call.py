@@ -17,8 +17,8 @@ from fusion.jax_api.automatic_mesh import run_on_automatic_mesh
 from fusion.jax_api.explicit_mesh import reshaped, run_on_explicit_mesh, shard_of
 from fusion.jax_api.kernel_call import Reusable, kernel_of, run_region
 from fusion.jax_api.options import Backend
-from fusion.plan.kernel_cost import KernelCost, kernel_cost
 from fusion.plan.plan import Fusion
+from fusion.plan.timing import KernelCost, kernel_cost
 from fusion.region.canonical import canonical
 from fusion.region.region import Region
 from fusion.target.devices import Device

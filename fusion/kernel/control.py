@@ -101,7 +101,7 @@ class _Follower:
     def follow(self, statements: list[Statement], active: NDArray[np.bool_]) -> None:
         """`active` says which programs get here, in which steps of the enclosing loops."""
         earlier = self.runs.get(id(statements), (statements, 0.0))[1]
-        self.runs[id(statements)] = statements, earlier + np.count_nonzero(active) / active.shape[-3]
+        self.runs[id(statements)] = statements, earlier + int(np.count_nonzero(active)) / active.shape[-3]
         for statement in statements:
             if isinstance(statement, Assign):
                 if statement.variable.name in self._steering:

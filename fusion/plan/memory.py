@@ -26,7 +26,8 @@ def stored_values(computation: Computation, settings: Settings | None) -> set[st
             operands = [by_name[name] for name in fusion.match.operands]
             by_name |= {name: replace(by_name[like], name=name) for name, like in fusion.match.new_values.items()}
             kernel_operands |= {by_name[name]: operands for name in fusion.match.results}
-    stored, readers = set(computation.results), dict[Instruction, int]()
+    stored = set(computation.results)
+    readers = dict[Instruction, int]()
     for value in reversed(list(post_order([computation.root], lambda i: kernel_operands.get(i, i.operands)))):
         is_fusible = value not in kernel_operands and value.opcode in _FUSED_BY_XLA
         if not is_fusible or (readers.get(value, 0) > 1 and value.opcode not in _REPEATED_BY_XLA):

@@ -8,20 +8,14 @@ from fusion.hlo import opcodes
 from fusion.hlo.ir import Instruction, post_order
 from fusion.hlo.shape import Shape
 from fusion.match.dataflow import Dataflow
-from fusion.plan.xla.graph import (
-    CARRIES,
-    INPUT,
-    LATE_INPUT,
-    OUR_KERNEL,
-    RUNNING,
-    STRIDED_SLICE,
-    Step,
-    Steps,
-)
+from fusion.plan.timing import library_seconds
+from fusion.plan.xla.graph import CARRIES, INPUT, LATE_INPUT, OUR_KERNEL, RUNNING, STRIDED_SLICE, Node, Nodes
 from fusion.plan.xla.layouts import broadcast_operands, dot_operands
+from fusion.target.devices import Device
 
 _MOST_NEIGHBOURS = 150  # keeps planning linear in the size of the module
-_LARGE_COMPUTATION, _MOST_NEIGHBOURS_THERE = 4000, 70  # instructions; and quick for an unrolled model
+_LARGE_COMPUTATION = 4000  # instructions
+_MOST_NEIGHBOURS_THERE = 70  # keeps it quick for an unrolled model
 _MOST_USERS = 24  # a value with more, such as a mask that all layers share, does not make them neighbours
 _BLOCK = 16  # the elements of a cumulative operation that share one carry
 _STRIDE = re.compile(r":\d+:(?!1\])")
@@ -34,24 +28,32 @@ class Wall(NamedTuple):
     results: tuple[Instruction, ...]
     traffic: int
     scratch: int
+    seconds: float
     overwritable: tuple[int, ...]  # the operands whose buffers a result can take
 
     def placed(self, numbers: Mapping[Instruction, int]) -> Hashable:
-        """Equal for two that change equal steps alike."""
+        """Equal for two that change equal nodes alike."""
         edges = (tuple(numbers.get(value, value.shape) for value in each) for each in (self.operands, self.results))
-        return *edges, self.traffic, self.scratch, self.overwritable
+        return *edges, self.traffic, self.scratch, self.seconds, self.overwritable
+
+    def node(self, operands: tuple[int, ...]) -> Node:
+        return Node(OUR_KERNEL, (), 0, 0, operands, self.overwritable, False, self.traffic, self.scratch, self.seconds)
 
 
 class Neighbourhood:
-    """Takes the instructions that a proposal covers, and gives them with the nearest others as `steps`.
+    """Takes the instructions that a proposal covers, and gives them with the nearest others as `nodes`.
 
     A value that comes from further away is an input, and one that is read further away has to be stored. Both hold
     with the proposal and without it, so they hardly change the difference.
     """
 
-    def __init__(self, graph: Dataflow, walls: Mapping[Instruction, Wall], covered: Iterable[Instruction]) -> None:
-        """`walls` has the committed kernels, by their nodes in `graph`."""
-        self._graph, self._walls = graph, walls
+    def __init__(
+        self, graph: Dataflow, walls: Mapping[Instruction, Wall], covered: Iterable[Instruction], device: Device
+    ) -> None:
+        """`walls` has the committed kernels, by their places in `graph`."""
+        self._graph = graph
+        self._walls = walls
+        self._device = device
         self._members = dict.fromkeys(filter(graph.is_live, covered))
         self._grow()
         self._computed = dict.fromkeys(filter(self._is_computed, self._members))
@@ -59,34 +61,34 @@ class Neighbourhood:
         self._ends = [i for i in self._computed if i in self._kept or i.opcode not in opcodes.PURE]
         self._ends.sort(key=graph.depth.__getitem__)
 
-    def steps(self, proposed: Sequence[Wall] = ()) -> tuple[Steps, dict[Instruction, int]]:
-        """As the computation stands, or with the proposed kernels in it; and the number of each value's step."""
-        nodes = [Instruction("", Shape("tuple"), OUR_KERNEL) for wall in proposed]
-        walls = dict(zip(nodes, proposed, strict=True))
-        reads: dict[Instruction, tuple[Instruction, ...]] = {node: wall.operands for node, wall in walls.items()}
-        reads |= {result: (node,) for node, wall in walls.items() for result in wall.results}
+    def nodes(self, proposed: Sequence[Wall] = ()) -> tuple[Nodes, dict[Instruction, int]]:
+        """As the computation stands, or with the proposed kernels in it; and the number of each value's node."""
+        walls = {Instruction("", Shape("tuple"), OUR_KERNEL): wall for wall in proposed}
+        reads: dict[Instruction, tuple[Instruction, ...]] = {call: wall.operands for call, wall in walls.items()}
+        reads |= {result: (call,) for call, wall in walls.items() for result in wall.results}
 
         def operands_of(value: Instruction) -> tuple[Instruction, ...]:
             return reads.get(value) or (self._graph.reads(value) if value in self._computed else ())
 
         numbers: dict[Instruction, int] = {}
-        steps = []
+        nodes = []
         for value in post_order(self._ends, operands_of):
             operands = tuple([numbers[operand] for operand in operands_of(value)])
             if wall := walls.get(value) or (self._walls.get(value) if value in self._computed else None):
-                step = Step(OUR_KERNEL, (), 0, 0, operands, wall.overwritable, False, wall.traffic, wall.scratch)
+                node = wall.node(operands)
             else:
-                step = _step(value, self._opcode(value, is_result=value in reads), operands, value in self._kept)
-            if step.opcode == RUNNING:
-                steps.append(Step(CARRIES, (), step.size // _BLOCK, step.bytes // _BLOCK, operands))
-                step = step._replace(operands=(*operands, len(steps) - 1))
-            elif step.opcode == "dot":
-                step = step._replace(operands=dot_operands(value, operands, steps))
-            elif step.opcode == "broadcast":
-                step = step._replace(operands=broadcast_operands(value, operands, steps, self._graph.users))
-            numbers[value] = len(steps)
-            steps.append(step)
-        return tuple(steps), numbers
+                node = _node(value, self._opcode(value, is_result=value in reads), operands, value in self._kept)
+            if node.opcode == RUNNING:
+                nodes.append(Node(CARRIES, (), node.size // _BLOCK, node.bytes // _BLOCK, operands))
+                node = node._replace(operands=(*operands, len(nodes) - 1))
+            elif node.opcode == "dot":
+                seconds = library_seconds(value, self._device)
+                node = node._replace(operands=dot_operands(value, operands, nodes), seconds=seconds)
+            elif node.opcode == "broadcast":
+                node = node._replace(operands=broadcast_operands(value, operands, nodes, self._graph.users))
+            numbers[value] = len(nodes)
+            nodes.append(node)
+        return tuple(nodes), numbers
 
     def _opcode(self, value: Instruction, is_result: bool) -> str:
         if not is_result and value not in self._computed:
@@ -100,11 +102,10 @@ class Neighbourhood:
 
     def _grow(self) -> None:
         """Breadth first. Scalars and what is broadcast from them cost nothing, and lead nowhere."""
-        graph, members = self._graph, self._members
-        pending, room = (
-            list(members),
-            _MOST_NEIGHBOURS_THERE if len(graph.instructions) > _LARGE_COMPUTATION else _MOST_NEIGHBOURS,
-        )
+        graph = self._graph
+        members = self._members
+        pending = list(members)
+        room = _MOST_NEIGHBOURS_THERE if len(graph.instructions) > _LARGE_COMPUTATION else _MOST_NEIGHBOURS
         for value in pending:
             users = graph.users[value]
             is_shared = len(users) > _MOST_USERS or _is_uniform(value)
@@ -125,16 +126,18 @@ class Neighbourhood:
         return bool(outside) and value.shape.is_array and not _is_uniform(value)
 
 
-def _step(value: Instruction, opcode: str, operands: tuple[int, ...], is_kept: bool) -> Step:
-    shape, axes = value.shape, value.dimensions if opcode in ("concatenate", "reduce", "transpose") else ()
+def _node(value: Instruction, opcode: str, operands: tuple[int, ...], is_kept: bool) -> Node:
+    shape = value.shape
+    axes = value.dimensions if opcode in ("concatenate", "reduce", "transpose") else ()
     if opcode in ("reduce-window", "scan"):
         opcode = RUNNING
     elif opcode == "dynamic-update-slice" and len(operands) > 1 and _is_uniform(value.operands[0]):
-        opcode, operands = "pad", operands[1:]  # as XLA rewrites it
+        opcode = "pad"
+        operands = operands[1:]  # as XLA rewrites it
     elif opcode == "slice" and _STRIDE.search(value.attributes.get("slice", "")):
         opcode = STRIDED_SLICE
     size = shape.bytes if shape.is_array or opcode == "reduce" else 0  # a tuple's elements have its memory
-    return Step(opcode, shape.dims, shape.size, size, operands, axes, is_kept)
+    return Node(opcode, shape.dims, shape.size, size, operands, axes, is_kept)
 
 
 def _is_input(value: Instruction) -> bool:

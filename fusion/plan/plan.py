@@ -7,8 +7,8 @@ from fusion.match.candidate import Candidate
 from fusion.match.remarks import Missed
 from fusion.passes.chunks.findings import Findings
 from fusion.passes.removals import Removed
-from fusion.plan.kernel_cost import KernelCost
 from fusion.plan.settings import Settings
+from fusion.plan.timing import KernelCost
 from fusion.region.region import Region
 from fusion.schedule.schedule import Schedule
 from fusion.target.devices import Device

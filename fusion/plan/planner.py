@@ -14,11 +14,11 @@ from fusion.match.diamonds import NO_DIAMOND
 from fusion.match.matcher import Matcher
 from fusion.match.patterns import pattern_name
 from fusion.match.remarks import Missed, Obstacle, RemarkCode
-from fusion.plan.cost import Comparison, CostModel
-from fusion.plan.kernel_cost import Scheduler
+from fusion.plan.judge import Judge, Verdict
 from fusion.plan.kernel_types import matcher_predicate
 from fusion.plan.plan import Fusion, FusionPlan
 from fusion.plan.settings import Settings
+from fusion.plan.timing import Scheduler
 
 Objection = Callable[[Candidate], Obstacle | None]  # a front end's reason why it cannot run a candidate
 
@@ -60,13 +60,13 @@ class Planner:
         if not seeds:
             return []
         matcher = Matcher(computation, matcher_predicate(settings.device, settings.normalizes), settings.scope)
-        model = CostModel(computation)
+        judge = Judge(computation, settings.device)
         committed: dict[Instruction, list[Fusion]] = {}
         obstacles: dict[Instruction, Obstacle] = {}
         for seed in matcher.seeds():
-            if best := self._decide(seed, matcher.proposals(seed), objection, model, obstacles):
+            if best := self._decide(seed, matcher.proposals(seed), objection, judge, obstacles):
                 matcher.commit(tuple(fusion.match for fusion in best.fusions))
-                model.commit(best)
+                judge.commit(best)
                 committed[seed] = best.with_savings()
         fusions = [replace(self._named(fusion), runs=runs) for seed in seeds for fusion in committed.get(seed, ())]
         fused = {instruction for fusion in fusions for instruction in fusion.match.covered}
@@ -80,27 +80,27 @@ class Planner:
         seed: Instruction,
         proposals: Iterable[Proposal | Obstacle],
         objection: Objection,
-        model: CostModel,
+        judge: Judge,
         obstacles: dict[Instruction, Obstacle],
-    ) -> Comparison | None:
+    ) -> Verdict | None:
         """The proposal that saves most, if any does not lose. `obstacles` gets the reasons."""
-        best: Comparison | None = None
+        best: Verdict | None = None
         reasons: dict[Instruction, Obstacle] = {}
         for proposal in proposals:
             if isinstance(proposal, Obstacle):
                 obstacles.setdefault(seed, proposal)
                 continue
             if not (obstacle := next(filter(None, map(objection, proposal)), None)):
-                comparison = model.compare(list(map(self._scheduled, proposal)))
+                verdict = judge.compare(list(map(self._scheduled, proposal)))
                 # Whoever asks for convolutions or for one kind of schedule wants to see those kernels.
                 if self.settings.scope.force or self.settings.forced_kind or proposal[0].region.windowed:
-                    return comparison
-                if not comparison.loses:
-                    best = comparison if not best or comparison.clearly_beats(best) else best
-                    if not comparison.may_gain_by_trimming:
+                    return verdict
+                if not verdict.loses:
+                    best = verdict if not best or verdict.clearly_beats(best) else best
+                    if not verdict.may_gain_by_trimming:
                         break
                     continue
-                obstacle = comparison.loss()
+                obstacle = verdict.loss()
             reasons = {each: obstacle for candidate in proposal for each in (seed, *candidate.reductions)} | reasons
         obstacles |= reasons
         return best

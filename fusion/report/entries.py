@@ -36,12 +36,14 @@ class FusionEntry:
 
 @dataclass(frozen=True, slots=True)
 class EstimateEntry:
-    """Bytes of a declined fusion with the code around it, and of the same code under XLA alone."""
+    """The cost of a declined fusion with the code around it, and of the same code under XLA alone."""
 
     traffic: int
     scratch: int
     xla_traffic: int
     xla_scratch: int
+    seconds: float
+    xla_seconds: float
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,10 +10,10 @@ from fusion.hlo.reducing import reduced_array, reduced_axes
 from fusion.match.matcher import Scope
 from fusion.match.remarks import Missed, Obstacle
 from fusion.passes.chunks.limit import parse_limit
-from fusion.plan.cost import Loss
-from fusion.plan.kernel_cost import unfused_bytes
+from fusion.plan.judge import Loss
 from fusion.plan.pipeline import plan_module
 from fusion.plan.plan import Fusion, FusionPlan
+from fusion.plan.timing import unfused_bytes
 from fusion.report.accounting import all_missed
 from fusion.report.advice import advice_for, attention_advice
 from fusion.report.chunks import ChunkedEntry, OversizedEntry, chunked_entries, oversized_entries
@@ -178,4 +178,4 @@ def _estimate_entry(obstacle: Obstacle) -> EstimateEntry | None:
     if not isinstance(obstacle, Loss):
         return None
     fused, without = obstacle.fused, obstacle.without
-    return EstimateEntry(fused.traffic, fused.scratch, without.traffic, without.scratch)
+    return EstimateEntry(fused.traffic, fused.scratch, without.traffic, without.scratch, fused.seconds, without.seconds)

@@ -3,6 +3,7 @@
 The peaks are from the maker's specification of each architecture's first product, without sparsity.
 """
 
+from functools import cache
 from typing import NamedTuple
 
 from fusion.hlo import dtypes
@@ -74,6 +75,7 @@ _PEAKS = {
 }
 
 
+@cache
 def rates(device: Device) -> Rates:
     peaks = _PEAKS[device.name]
     return peaks._replace(has_tf32=has_tf32(device), triton_uses_matrix_units=uses_matrix_units("f16", device))

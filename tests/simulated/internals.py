@@ -12,7 +12,7 @@ from fusion.hlo.reducers import make_reducer
 from fusion.jax_api.evaluate import evaluate
 from fusion.passes.inline import inline
 from fusion.plan import settings
-from fusion.plan.cost import Comparison
+from fusion.plan.judge import Verdict
 from fusion.runtime import gpu
 from fusion.schedule import product_tiles, row_tiles
 from fusion.schedule.schedule import choose_schedule
@@ -38,7 +38,7 @@ def forced(schedule, always_tune):
     with ExitStack() as patches:
         patches.enter_context(mock.patch.object(settings, "choose_schedule", forced_schedule))
         if schedule:  # a schedule that does not suit the size would be declined
-            patches.enter_context(mock.patch.object(Comparison, "loses", False))
+            patches.enter_context(mock.patch.object(Verdict, "loses", False))
         for module in (row_tiles, product_tiles) if always_tune else ():
             patches.enter_context(mock.patch.object(module, "_WORTH_TUNING", 0))
         yield

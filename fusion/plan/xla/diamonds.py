@@ -3,44 +3,45 @@
 from collections.abc import Iterable
 
 from fusion.hlo import opcodes
-from fusion.plan.xla.graph import Steps
+from fusion.plan.xla.graph import Nodes
 
 LONGEST_TRITON_ROW = 16384  # rounded up to a power of two, a row has to fit into 40% of a block's registers
 
 
-def triton_diamonds(steps: Steps, users: list[list[int]], reductions: Iterable[int]) -> list[list[int]]:
-    """Those of the form `x op broadcast(f(reduce(g(x))))`, each as its steps from that root backwards.
+def triton_diamonds(nodes: Nodes, users: list[list[int]], reductions: Iterable[int]) -> list[list[int]]:
+    """Those of the form `x op broadcast(f(reduce(g(x))))`, each as its nodes from that root backwards.
 
     Every value on the way has one user, and `f` and `g` read no other array.
     """
 
     def only_user(number: int) -> int | None:
-        return users[number][0] if len(users[number]) == 1 and not steps[number].is_kept else None
+        return users[number][0] if len(users[number]) == 1 and not nodes[number].is_kept else None
 
     def only_array(number: int) -> int | None:
-        step = steps[number]
-        arrays = {operand for operand in step.operands if not _is_uniform(steps, operand)}
-        is_trivial = step.opcode in opcodes.ELEMENTWISE or step.opcode in ("bitcast", "broadcast", "reshape")
+        node = nodes[number]
+        arrays = {operand for operand in node.operands if not _is_uniform(nodes, operand)}
+        is_trivial = node.opcode in opcodes.ELEMENTWISE or node.opcode in ("bitcast", "broadcast", "reshape")
         return arrays.pop() if is_trivial and len(arrays) == 1 else None
 
     def diamond(reduce: int) -> list[int]:
-        way, reduced = [reduce], steps[steps[reduce].operands[0]]
-        if reduced.opcode == "concatenate" and set(reduced.axes) <= set(steps[reduce].axes):
+        way = [reduce]
+        reduced = nodes[nodes[reduce].operands[0]]
+        if reduced.opcode == "concatenate" and set(reduced.axes) <= set(nodes[reduce].axes):
             return []  # XLA has reduced each piece by then
         while (root := only_user(way[0])) is not None and only_array(root) is not None:
             way.insert(0, root)
-        earlier: int | None = steps[reduce].operands[0]
-        if root is None or steps[root].opcode not in opcodes.BINARY or steps[root].operands[1] != way[0]:
+        earlier: int | None = nodes[reduce].operands[0]
+        if root is None or nodes[root].opcode not in opcodes.BINARY or nodes[root].operands[1] != way[0]:
             return []
-        while earlier is not None and earlier != steps[root].operands[0] and only_user(earlier) is not None:
+        while earlier is not None and earlier != nodes[root].operands[0] and only_user(earlier) is not None:
             way.append(earlier)
             earlier = only_array(earlier)
-        return [root, *way] if earlier == steps[root].operands[0] else []
+        return [root, *way] if earlier == nodes[root].operands[0] else []
 
     return list(filter(None, map(diamond, reductions)))
 
 
-def _is_uniform(steps: Steps, number: int) -> bool:
-    while steps[number].opcode in opcodes.VIEWS:
-        number = steps[number].operands[0]
-    return steps[number].size == 1
+def _is_uniform(nodes: Nodes, number: int) -> bool:
+    while nodes[number].opcode in opcodes.VIEWS:
+        number = nodes[number].operands[0]
+    return nodes[number].size == 1

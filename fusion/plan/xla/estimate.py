@@ -3,29 +3,53 @@
 from functools import lru_cache
 from typing import NamedTuple
 
+from fusion.hlo import opcodes
+from fusion.hlo.ir import post_order
 from fusion.plan.xla.buffers import scratch_bytes
-from fusion.plan.xla.graph import Steps
+from fusion.plan.xla.graph import OUR_KERNEL, Nodes, XlaFusion
 from fusion.plan.xla.producers import ProducerFusion
 from fusion.plan.xla.siblings import with_several_outputs
 from fusion.plan.xla.unfused import Unfused
+from fusion.target.rates import LAUNCH_SECONDS, Rates, instructions_for
 
 _WORK_AT_BEST = 0.4
 
 
 class Estimate(NamedTuple):
-    traffic: int  # bytes across kernel boundaries; what one kernel reads twice counts once
+    seconds: float
+    traffic: int  # bytes across fusion boundaries; what one fusion reads twice counts once
     scratch: int  # bytes
-    stored: frozenset[int]  # the steps whose values are in memory at some time
+    stored: frozenset[int]  # the nodes whose values are in memory at some time
 
 
 @lru_cache(maxsize=512)  # a model repeats its layers
-def estimate(steps: Steps, at_best: bool = False) -> Estimate:
+def estimate(nodes: Nodes, rates: Rates, at_best: bool) -> Estimate:
     """`at_best` settles the close calls in favour of less memory, such as whether to repeat an exponential."""
-    unfused = Unfused(steps)
-    kernels = with_several_outputs(steps, ProducerFusion(unfused, _WORK_AT_BEST if at_best else 1).kernels.values())
-    touched = {value for kernel in kernels for value in (*kernel.reads, *kernel.writes)}
+    unfused = Unfused(nodes)
+    fusions = with_several_outputs(nodes, ProducerFusion(unfused, _WORK_AT_BEST if at_best else 1).fusions.values())
+    touched = {value for fusion in fusions for value in (*fusion.reads, *fusion.writes)}
     return Estimate(
-        round(sum(kernel.traffic(steps) for kernel in kernels)),
-        scratch_bytes(steps, kernels, unfused.kept, at_best),
+        sum(_seconds(fusion, unfused, rates) for fusion in fusions),
+        round(sum(fusion.traffic(nodes) for fusion in fusions)),
+        scratch_bytes(nodes, fusions, unfused.kept, at_best),
         frozenset(number for number, buffer in enumerate(unfused.buffers) if buffer in touched),
     )
+
+
+def _seconds(fusion: XlaFusion, unfused: Unfused, rates: Rates) -> float:
+    """XLA is taken to fill the device, and to compute no element twice in one fusion."""
+    nodes = unfused.nodes
+    root = nodes[fusion.writes[0]]
+    if root.opcode == OUR_KERNEL:
+        return root.seconds
+
+    def inside(number: int) -> list[int]:
+        return [operand for operand in nodes[number].operands if unfused.buffers[operand] not in fusion.reads]
+
+    instructions = 0
+    for node in map(nodes.__getitem__, post_order(fusion.writes, inside)):
+        if node.opcode in opcodes.ELEMENTWISE:
+            instructions += node.size * instructions_for(node.opcode)
+        elif node.opcode == "reduce":
+            instructions += nodes[node.operands[0]].size
+    return LAUNCH_SECONDS + max(fusion.traffic(nodes) / rates.bytes, root.seconds, instructions / rates.instructions)

@@ -6,33 +6,35 @@ from typing import NamedTuple
 
 # Opcodes that HLO does not have.
 INPUT = "input"  # in memory from the start
-LATE_INPUT = "late-input"  # computed outside the piece, perhaps from earlier steps
+LATE_INPUT = "late-input"  # computed outside the piece, perhaps from earlier nodes
 OUR_KERNEL = "our-kernel"
 REORDERING = "reordering"  # copies that XLA makes for the sake of a layout
 STRIDED_SLICE = "strided-slice"
 # A cumulative operation makes two passes: one for what each block carries into the next, and one for the results.
-CARRIES, RUNNING = "carries", "running"
+CARRIES = "carries"
+RUNNING = "running"
 
 
-class Step(NamedTuple):
-    """An instruction without its name, so that identical layers give equal steps."""
+class Node(NamedTuple):
+    """An instruction without its name, so that identical layers give equal nodes."""
 
     opcode: str
     dims: tuple[int, ...]
     size: int  # in elements
     bytes: int
-    operands: tuple[int, ...] = ()  # numbers of earlier steps
+    operands: tuple[int, ...] = ()  # numbers of earlier nodes
     axes: tuple[int, ...] = ()  # its `dimensions`
     is_kept: bool = False  # whether something outside the piece reads it from memory
     traffic: int = 0  # of a kernel of ours, or of a reordering
     scratch: int = 0  # likewise, between its launches
+    seconds: float = 0  # of a kernel of ours, or of a product's matrix operations
 
 
-Steps = tuple[Step, ...]
+Nodes = tuple[Node, ...]
 
 
 class Emitter(Enum):
-    """What generates a kernel's code, which decides what else can join it."""
+    """What generates a fusion's code, which decides what else can join it."""
 
     LOOP = auto()
     REDUCTION = auto()
@@ -42,36 +44,36 @@ class Emitter(Enum):
 
 
 @dataclass(eq=False, slots=True)
-class Kernel:
-    """What XLA launches. Steps are given by their numbers."""
+class XlaFusion:
+    """What XLA launches. Nodes are given by their numbers."""
 
     emitter: Emitter
     writes: list[int]
     reads: dict[int, float]  # how often each element is read: under 1 through a slice, over 1 through a broadcast
     extent: int  # the elements that it loops over
-    work: dict[int, float] = field(default_factory=dict)  # the arithmetic of each costly step
+    work: dict[int, float] = field(default_factory=dict)  # the arithmetic of each costly node
     reduction: tuple[int, bool] | None = None  # the elements of its result, and whether it runs along memory
     fits_triton: bool = False
-    concatenates: bool = False  # then it can follow XLA's Triton kernel, but not feed it
+    concatenates: bool = False  # then it can follow XLA's Triton fusion, but not feed it
     moved: set[int] = field(default_factory=set)  # what it reads at other places than it writes
     fixed_traffic: int | None = None
     ends_in_concatenation: bool = False  # but for elementwise code; its emitter writes only one result
 
-    def traffic(self, steps: Steps) -> float:
-        """Each byte counts once, however often the kernel reads it."""
+    def traffic(self, nodes: Nodes) -> float:
+        """Each byte counts once, however often the fusion reads it."""
         if self.fixed_traffic is not None:
             return self.fixed_traffic
-        read = sum([steps[value].bytes * min(times, 1) for value, times in self.reads.items()])
-        return read + sum([written_bytes(steps, value) for value in self.writes])
+        read = sum([nodes[value].bytes * min(times, 1) for value, times in self.reads.items()])
+        return read + sum([written_bytes(nodes, value) for value in self.writes])
 
 
-def written_bytes(steps: Steps, value: int) -> int:
-    step = steps[value]
-    if step.opcode == "scatter":  # it reads what it updates
-        return 2 * steps[step.operands[-1]].bytes
-    return steps[step.operands[1]].bytes if step.opcode == "dynamic-update-slice" else step.bytes
+def written_bytes(nodes: Nodes, value: int) -> int:
+    node = nodes[value]
+    if node.opcode == "scatter":  # it reads what it updates
+        return 2 * nodes[node.operands[-1]].bytes
+    return nodes[node.operands[1]].bytes if node.opcode == "dynamic-update-slice" else node.bytes
 
 
 def both(one: float, other: float) -> float:
-    """How often an element is read for two uses in one kernel. Two slices add up; two whole reads are one."""
+    """How often an element is read for two uses in one fusion. Two slices add up; two whole reads are one."""
     return max(one, other, min(one + other, 1))

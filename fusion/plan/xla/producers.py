@@ -3,17 +3,18 @@
 import heapq
 from collections import defaultdict
 
-from fusion.plan.xla.graph import Emitter, Kernel, both
+from fusion.plan.xla.graph import Emitter, XlaFusion, both
 from fusion.plan.xla.unfused import Unfused
 
 _LAUNCH = 3e6  # the time of a launch, as the bytes that memory moves in that time
 _OVERLAP = 0.95  # of arithmetic with memory accesses
-_TRITON_WORK = 0.5  # XLA rates the arithmetic of its Triton kernels lower; fitted to compiles
-_CACHE, _CACHE_SPEED_UP = 50e6, 2.5
+_TRITON_WORK = 0.5  # XLA rates the arithmetic of its Triton fusions lower; fitted to compiles
+_CACHE = 50e6
+_CACHE_SPEED_UP = 2.5
 
 
 class ProducerFusion:
-    """Takes unfused kernels, and gives the `kernels` that remain once no producer gains by joining its readers.
+    """Takes a fusion for each node, and gives the `fusions` that remain once no producer gains by joining.
 
     In a softmax over long rows, the subtraction and the exponential join both the sum and the division.
     """
@@ -21,19 +22,21 @@ class ProducerFusion:
     def __init__(self, unfused: Unfused, work_scale: float) -> None:
         """`work_scale` makes all arithmetic seem slower or faster."""
         self._work_scale = work_scale
-        self._steps, self._kept, self.kernels = unfused.steps, unfused.kept, unfused.kernels
+        self._nodes = unfused.nodes
+        self._kept = unfused.kept
+        self.fusions = unfused.fusions
         self._readers: defaultdict[int, set[int]] = defaultdict(set)
-        for number, kernel in self.kernels.items():
-            for value in kernel.reads:
+        for number, fusion in self.fusions.items():
+            for value in fusion.reads:
                 self._readers[value].add(number)
         for root, *members in unfused.diamonds:
-            if root in self.kernels:
-                self.kernels[root].emitter = Emitter.TRITON
-                for member in filter(self.kernels.__contains__, members):
+            if root in self.fusions:
+                self.fusions[root].emitter = Emitter.TRITON
+                for member in filter(self.fusions.__contains__, members):
                     self._fuse(member)
         # What costs nothing to repeat needs no place in the queue.
         for number in [
-            n for n, kernel in self.kernels.items() if self._steps[n].opcode == "broadcast" or not kernel.reads
+            n for n, fusion in self.fusions.items() if self._nodes[n].opcode == "broadcast" or not fusion.reads
         ]:
             if self._can_fuse(number):
                 self._fuse(number)
@@ -42,10 +45,10 @@ class ProducerFusion:
     def _by_priority(self) -> None:
         queue: list[tuple[float, int]] = []
         gains: dict[int, float] = {}
-        changed = set(self.kernels)
+        changed = set(self.fusions)
         while True:
             for number in changed:
-                gains[number] = self._gain(number) if number in self.kernels and self._can_fuse(number) else 0
+                gains[number] = self._gain(number) if number in self.fusions and self._can_fuse(number) else 0
                 if gains[number] > 0:
                     heapq.heappush(queue, (-gains[number], -number))
             while queue and gains[-queue[0][1]] != -queue[0][0]:
@@ -54,13 +57,14 @@ class ProducerFusion:
                 return
             producer = -heapq.heappop(queue)[1]
             readers = self._fuse(producer)
-            changed = readers.union([producer], *(self.kernels[reader].reads for reader in readers))
+            changed = readers.union([producer], *(self.fusions[reader].reads for reader in readers))
 
     def _can_fuse(self, number: int) -> bool:
-        producer, readers = self.kernels[number], self._readers[number]
+        producer = self.fusions[number]
+        readers = self._readers[number]
         if number in self._kept or not readers or producer.emitter in (Emitter.WALL, Emitter.IN_PLACE):
             return False
-        for reader in map(self.kernels.__getitem__, readers):
+        for reader in map(self.fusions.__getitem__, readers):
             if Emitter.TRITON in (producer.emitter, reader.emitter):
                 if producer.concatenates or not (producer.fits_triton and reader.fits_triton):
                     return False
@@ -69,44 +73,48 @@ class ProducerFusion:
         return True
 
     def _gain(self, number: int) -> float:
-        producer = self.kernels[number]
+        producer = self.fusions[number]
         gain = _LAUNCH + self._time(producer)
-        for reader in map(self.kernels.__getitem__, self._readers[number]):
+        for reader in map(self.fusions.__getitem__, self._readers[number]):
             gain += self._time(reader) - self._time(_joined(producer, reader))
         return gain
 
-    def _time(self, kernel: Kernel) -> float:
-        memory = float(self._steps[kernel.writes[0]].bytes)
-        for value, times in kernel.reads.items():
-            size = self._steps[value].bytes
-            if times <= 1 or kernel.emitter is Emitter.TRITON:
+    def _time(self, fusion: XlaFusion) -> float:
+        memory = float(self._nodes[fusion.writes[0]].bytes)
+        for value, times in fusion.reads.items():
+            size = self._nodes[value].bytes
+            if times <= 1 or fusion.emitter is Emitter.TRITON:
                 memory += size * min(times, 1)
-            elif size * 64 > kernel.extent:  # a smaller one stays in the nearest cache
+            elif size * 64 > fusion.extent:  # a smaller one stays in the nearest cache
                 memory += size + size * (times - 1) / (_CACHE_SPEED_UP if size < _CACHE else 1)
-        scale = self._work_scale * (_TRITON_WORK if kernel.emitter is Emitter.TRITON else 1)
-        arithmetic = scale * sum(kernel.work.values())
+        scale = self._work_scale * (_TRITON_WORK if fusion.emitter is Emitter.TRITON else 1)
+        arithmetic = scale * sum(fusion.work.values())
         return memory + arithmetic - _OVERLAP * min(memory, arithmetic)
 
     def _fuse(self, number: int) -> set[int]:
-        producer, readers = self.kernels.pop(number), self._readers.pop(number, set())
+        producer = self.fusions.pop(number)
+        readers = self._readers.pop(number, set())
         for reader in readers:
-            self.kernels[reader] = _joined(producer, self.kernels[reader])
+            self.fusions[reader] = _joined(producer, self.fusions[reader])
         for value in producer.reads:
             self._readers[value].discard(number)
             self._readers[value] |= readers
         return readers
 
 
-def _joined(producer: Kernel, reader: Kernel) -> Kernel:
-    value, reads, work = producer.writes[0], dict(reader.reads), dict(reader.work)
-    times, is_triton = reads.pop(value), Emitter.TRITON in (producer.emitter, reader.emitter)
+def _joined(producer: XlaFusion, reader: XlaFusion) -> XlaFusion:
+    value = producer.writes[0]
+    reads = dict(reader.reads)
+    work = dict(reader.work)
+    times = reads.pop(value)
+    is_triton = Emitter.TRITON in (producer.emitter, reader.emitter)
     if is_triton:  # a tile computes a row's statistic once
         times = min(times, 1)
     for operand, each in producer.reads.items():
         reads[operand] = both(reads[operand], times * each) if operand in reads else times * each
-    for step, each in producer.work.items():
-        work[step] = max(work.get(step, 0), times * each)
-    return Kernel(
+    for node, each in producer.work.items():
+        work[node] = max(work.get(node, 0), times * each)
+    return XlaFusion(
         Emitter.TRITON if is_triton else reader.emitter,
         reader.writes,
         reads,

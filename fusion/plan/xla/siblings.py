@@ -1,60 +1,61 @@
-"""XLA's multi-output fusion: kernels of one extent become one, if they share an operand or one reads the other."""
+"""XLA's multi-output fusion: fusions of one extent become one, if they share an operand or one reads the other."""
 
 from collections.abc import Iterable
 from itertools import combinations
 
 from fusion.hlo.ir import post_order
-from fusion.plan.xla.graph import LATE_INPUT, Emitter, Kernel, Steps, both
+from fusion.plan.xla.graph import LATE_INPUT, Emitter, Nodes, XlaFusion, both
 
-_NEGLIGIBLE = 1 / 64  # of a kernel's extent
+_NEGLIGIBLE = 1 / 64  # of a fusion's extent
 
 
-def with_several_outputs(steps: Steps, fused: Iterable[Kernel]) -> list[Kernel]:
-    kernels = list(fused)
-    writers = {value: kernel for kernel in kernels for value in kernel.writes}
+def with_several_outputs(nodes: Nodes, fused: Iterable[XlaFusion]) -> list[XlaFusion]:
+    fusions = list(fused)
+    writers = {value: fusion for fusion in fusions for value in fusion.writes}
 
-    def waits_for(kernel: Kernel, other: Kernel, but_for: int | None = None) -> bool:
+    def waits_for(fusion: XlaFusion, other: XlaFusion, but_for: int | None = None) -> bool:
         def before(value: int) -> Iterable[int]:
             return writers[value].reads if value in writers else ()
 
-        start = (value for value in kernel.reads if value != but_for)
+        start = (value for value in fusion.reads if value != but_for)
         first = min(other.writes)
         return any(
-            value in other.writes or (value > first and steps[value].opcode == LATE_INPUT)
+            value in other.writes or (value > first and nodes[value].opcode == LATE_INPUT)
             for value in post_order(start, before)
         )
 
-    def merge(kernel: Kernel, other: Kernel) -> None:
-        kernels.remove(other)
+    def merge(fusion: XlaFusion, other: XlaFusion) -> None:
+        fusions.remove(other)
         for value, times in other.reads.items():
-            kernel.reads[value] = both(kernel.reads.get(value, 0), times)
-        kernel.writes, kernel.moved = kernel.writes + other.writes, kernel.moved | other.moved
-        kernel.reduction = kernel.reduction or other.reduction
-        for value in kernel.writes:
-            kernel.reads.pop(value, None)
-            writers[value] = kernel
+            fusion.reads[value] = both(fusion.reads.get(value, 0), times)
+        fusion.writes = fusion.writes + other.writes
+        fusion.moved = fusion.moved | other.moved
+        fusion.reduction = fusion.reduction or other.reduction
+        for value in fusion.writes:
+            fusion.reads.pop(value, None)
+            writers[value] = fusion
 
-    for value in sorted({value for kernel in kernels for value in kernel.reads}, reverse=True):
-        readers = [k for k in kernels if value in k.reads and steps[value].size > _NEGLIGIBLE * k.extent]
+    for value in sorted({value for fusion in fusions for value in fusion.reads}, reverse=True):
+        readers = [k for k in fusions if value in k.reads and nodes[value].size > _NEGLIGIBLE * k.extent]
         for one, other in combinations(readers, 2):
-            may_merge = one in kernels and other in kernels and _are_compatible(one, other)
+            may_merge = one in fusions and other in fusions and _are_compatible(one, other)
             if may_merge and not waits_for(one, other) and not waits_for(other, one):
                 merge(one, other)
         if producer := writers.get(value):
-            fitting = (kernel for kernel in readers if kernel in kernels and _may_also_write(kernel, producer))
-            if reader := next((kernel for kernel in fitting if not waits_for(kernel, producer, but_for=value)), None):
+            fitting = (fusion for fusion in readers if fusion in fusions and _may_also_write(fusion, producer))
+            if reader := next((fusion for fusion in fitting if not waits_for(fusion, producer, but_for=value)), None):
                 merge(reader, producer)
-    return kernels
+    return fusions
 
 
-def _may_also_write(reader: Kernel, producer: Kernel) -> bool:
+def _may_also_write(reader: XlaFusion, producer: XlaFusion) -> bool:
     value = producer.writes[0]
     is_in_step = reader.reads.get(value) == 1 if reader.reduction else value not in reader.moved
     is_simple = len(reader.writes) == len(producer.writes) == 1 and not producer.reduction
     return is_in_step and is_simple and _are_compatible(reader, producer)
 
 
-def _are_compatible(one: Kernel, other: Kernel) -> bool:
+def _are_compatible(one: XlaFusion, other: XlaFusion) -> bool:
     if one.extent != other.extent or not {one.emitter, other.emitter} <= {Emitter.LOOP, Emitter.REDUCTION}:
         return False
     if one.ends_in_concatenation or other.ends_in_concatenation:

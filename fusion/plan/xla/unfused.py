@@ -1,4 +1,4 @@
-"""The kernels that XLA's fusion starts from: one for each step that computes something."""
+"""The fusions that XLA starts from: one for each node that computes something."""
 
 import math
 
@@ -12,16 +12,17 @@ from fusion.plan.xla.graph import (
     RUNNING,
     STRIDED_SLICE,
     Emitter,
-    Kernel,
-    Step,
-    Steps,
+    Node,
+    Nodes,
+    XlaFusion,
     both,
 )
 
 _SHORTEST_REDUCTION = 16  # XLA unrolls a shorter one inside a loop
 _TRITON_TILE = 128
 _MOST_EMITTED_PIECES = 4  # a concatenation of more is an ordinary loop
-_WARP, _DIVERGENT_WORK = 32, 20.0  # XLA charges this for a concatenation whose seam divides a warp
+_WARP = 32
+_DIVERGENT_WORK = 20.0  # XLA charges this for a concatenation whose seam divides a warp
 _SELECTING = frozenset({"broadcast", "dynamic-slice", "gather", "slice", STRIDED_SLICE})
 _IN_TRITON = opcodes.ELEMENTWISE | opcodes.VIEWS | opcodes.GENERATORS | {"slice"}
 _IN_LOOPS = _IN_TRITON | opcodes.INDEXING | {"reduce", CARRIES, RUNNING, STRIDED_SLICE}
@@ -37,88 +38,95 @@ _WORK = {
 
 
 class Unfused:
-    """Takes steps, and gives their `kernels`, by the first value that each writes.
+    """Takes nodes, and gives their `fusions`, by the first value that each writes.
 
-    A reshape gets none: `buffers` names the step whose memory it shares.
+    A reshape gets none: `buffers` names the node whose memory it shares.
     """
 
-    def __init__(self, steps: Steps) -> None:
-        self.steps, self.kernels, self.buffers = steps, dict[int, Kernel](), list[int]()
-        self._users: list[list[int]] = [[] for _ in steps]
-        for number, step in enumerate(steps):
-            for operand in set(step.operands):
+    def __init__(self, nodes: Nodes) -> None:
+        self.nodes = nodes
+        self.fusions = dict[int, XlaFusion]()
+        self.buffers = list[int]()
+        self._users: list[list[int]] = [[] for _ in nodes]
+        for number, node in enumerate(nodes):
+            for operand in set(node.operands):
                 self._users[operand].append(number)
         self._minor_axes: list[int] = []
-        for number, step in enumerate(steps):
-            self._minor_axes.append(self._minor_axis(step))
-            self.buffers.append(self.buffers[step.operands[0]] if self._is_alias(number) else number)
-            if step.opcode == "get-tuple-element" and self.buffers[number] == number:
-                self.kernels[step.operands[0]].writes.append(number)
-            elif self.buffers[number] == number and step.opcode not in (INPUT, LATE_INPUT):
-                self.kernels[number] = self._kernel(number)
-        self.kept = {self.buffers[number] for number, step in enumerate(steps) if step.is_kept}
-        short = (n for n, kernel in self.kernels.items() if steps[n].opcode == "reduce" and kernel.fits_triton)
-        self.diamonds = triton_diamonds(steps, self._users, short)
+        for number, node in enumerate(nodes):
+            self._minor_axes.append(self._minor_axis(node))
+            self.buffers.append(self.buffers[node.operands[0]] if self._is_alias(number) else number)
+            if node.opcode == "get-tuple-element" and self.buffers[number] == number:
+                self.fusions[node.operands[0]].writes.append(number)
+            elif self.buffers[number] == number and node.opcode not in (INPUT, LATE_INPUT):
+                self.fusions[number] = self._fusion(number)
+        self.kept = {self.buffers[number] for number, node in enumerate(nodes) if node.is_kept}
+        short = (n for n, fusion in self.fusions.items() if nodes[n].opcode == "reduce" and fusion.fits_triton)
+        self.diamonds = triton_diamonds(nodes, self._users, short)
 
     def _is_alias(self, number: int) -> bool:
-        step = self.steps[number]
-        if step.opcode == "get-tuple-element":
-            tuple_kernel = self.kernels.get(step.operands[0])
-            return not tuple_kernel or tuple_kernel.emitter is not Emitter.WALL
-        if step.opcode == "transpose":  # a product reads and writes either order
-            after = {self.steps[user].opcode for user in self._users[number]}
-            is_read = bool(after) and after <= opcodes.PRODUCTS and not step.is_kept
-            return is_read or self.steps[step.operands[0]].opcode in opcodes.PRODUCTS
-        return step.opcode in ("bitcast", "reshape")
+        node = self.nodes[number]
+        if node.opcode == "get-tuple-element":
+            tuple_fusion = self.fusions.get(node.operands[0])
+            return not tuple_fusion or tuple_fusion.emitter is not Emitter.WALL
+        if node.opcode == "transpose":  # a product reads and writes either order
+            after = {self.nodes[user].opcode for user in self._users[number]}
+            is_read = bool(after) and after <= opcodes.PRODUCTS and not node.is_kept
+            return is_read or self.nodes[node.operands[0]].opcode in opcodes.PRODUCTS
+        return node.opcode in ("bitcast", "reshape")
 
-    def _minor_axis(self, step: Step) -> int:
+    def _minor_axis(self, node: Node) -> int:
         """XLA transposes as late as it can, so a value keeps the order in memory of what it is computed from."""
-        last = len(step.dims) - 1
-        if step.opcode == "transpose":
-            earlier = self._minor_axes[step.operands[0]]
-            return step.axes.index(earlier) if earlier in step.axes else last
-        if step.opcode in opcodes.ELEMENTWISE or step.opcode in opcodes.INDEXING or step.opcode == STRIDED_SLICE:
-            alike = (operand for operand in step.operands if len(self.steps[operand].dims) == len(step.dims))
+        last = len(node.dims) - 1
+        if node.opcode == "transpose":
+            earlier = self._minor_axes[node.operands[0]]
+            return node.axes.index(earlier) if earlier in node.axes else last
+        if node.opcode in opcodes.ELEMENTWISE or node.opcode in opcodes.INDEXING or node.opcode == STRIDED_SLICE:
+            alike = (operand for operand in node.operands if len(self.nodes[operand].dims) == len(node.dims))
             return min(map(self._minor_axes.__getitem__, alike), default=last)
         return last
 
-    def _kernel(self, number: int) -> Kernel:
-        step, opcode = self.steps[number], self.steps[number].opcode
-        kernel = Kernel(Emitter.LOOP, [number], {}, step.size, fits_triton=opcode in _IN_TRITON)
-        for position, operand in enumerate(step.operands):
-            times = step.size / max(self.steps[operand].size, 1) if opcode in _SELECTING and not position else 1
+    def _fusion(self, number: int) -> XlaFusion:
+        node = self.nodes[number]
+        opcode = self.nodes[number].opcode
+        fusion = XlaFusion(Emitter.LOOP, [number], {}, node.size, fits_triton=opcode in _IN_TRITON)
+        for position, operand in enumerate(node.operands):
+            times = node.size / max(self.nodes[operand].size, 1) if opcode in _SELECTING and not position else 1
             buffer = self.buffers[operand]
-            kernel.reads[buffer] = both(kernel.reads.get(buffer, 0), times)
+            fusion.reads[buffer] = both(fusion.reads.get(buffer, 0), times)
         if opcode not in opcodes.ELEMENTWISE:
-            kernel.moved = set(kernel.reads)
+            fusion.moved = set(fusion.reads)
         if opcode in _WORK:
-            kernel.work[number] = _WORK[opcode] * step.size
+            fusion.work[number] = _WORK[opcode] * node.size
         if opcode == "reduce":
-            self._reduce(kernel, step)
+            self._reduce(fusion, node)
         elif opcode == "concatenate":
-            pieces = [self.steps[operand] for operand in step.operands]
-            is_aligned = all(piece.dims[axis] % _TRITON_TILE == 0 for piece in pieces for axis in step.axes)
-            kernel.concatenates, kernel.fits_triton = True, is_aligned and all(p.opcode != "slice" for p in pieces)
-            kernel.ends_in_concatenation = len(pieces) <= _MOST_EMITTED_PIECES
-            if any(axis and pieces[0].dims[axis] % _WARP for axis in step.axes):
-                kernel.work[number] = _DIVERGENT_WORK * step.size
+            pieces = [self.nodes[operand] for operand in node.operands]
+            is_aligned = all(piece.dims[axis] % _TRITON_TILE == 0 for piece in pieces for axis in node.axes)
+            fusion.concatenates = True
+            fusion.fits_triton = is_aligned and all(p.opcode != "slice" for p in pieces)
+            fusion.ends_in_concatenation = len(pieces) <= _MOST_EMITTED_PIECES
+            if any(axis and pieces[0].dims[axis] % _WARP for axis in node.axes):
+                fusion.work[number] = _DIVERGENT_WORK * node.size
         elif opcode == CARRIES:
-            kernel.emitter = Emitter.REDUCTION
-        elif opcode in ("dynamic-update-slice", "scatter") and len(step.operands) > 1:
-            kernel.emitter, kernel.reads[self.buffers[step.operands[0]]] = Emitter.IN_PLACE, 0
-            kernel.moved.remove(self.buffers[step.operands[0]])
+            fusion.emitter = Emitter.REDUCTION
+        elif opcode in ("dynamic-update-slice", "scatter") and len(node.operands) > 1:
+            fusion.emitter = Emitter.IN_PLACE
+            fusion.reads[self.buffers[node.operands[0]]] = 0
+            fusion.moved.remove(self.buffers[node.operands[0]])
         elif opcode not in _IN_LOOPS:
-            kernel.emitter, kernel.fixed_traffic = Emitter.WALL, step.traffic or None
+            fusion.emitter = Emitter.WALL
+            fusion.fixed_traffic = node.traffic or None
             if opcode == OUR_KERNEL:  # its axes are the operands that it may overwrite
-                kernel.moved -= {self.buffers[step.operands[position]] for position in step.axes}
-        return kernel
+                fusion.moved -= {self.buffers[node.operands[position]] for position in node.axes}
+        return fusion
 
-    def _reduce(self, kernel: Kernel, step: Step) -> None:
-        operand = self.steps[step.operands[0]]
-        length = math.prod(operand.dims[axis] for axis in step.axes)
-        is_along_memory = self._minor_axes[step.operands[0]] in step.axes
-        kernel.fits_triton = is_along_memory and length <= LONGEST_TRITON_ROW and len(step.operands) == 2
+    def _reduce(self, fusion: XlaFusion, node: Node) -> None:
+        operand = self.nodes[node.operands[0]]
+        length = math.prod(operand.dims[axis] for axis in node.axes)
+        is_along_memory = self._minor_axes[node.operands[0]] in node.axes
+        fusion.fits_triton = is_along_memory and length <= LONGEST_TRITON_ROW and len(node.operands) == 2
         if length >= _SHORTEST_REDUCTION:
-            kernel.emitter, kernel.extent = Emitter.REDUCTION, operand.size
-            kernel.reduction = operand.size // length, is_along_memory
-            kernel.moved = set()  # it has read an element before another result of the kernel replaces that
+            fusion.emitter = Emitter.REDUCTION
+            fusion.extent = operand.size
+            fusion.reduction = operand.size // length, is_along_memory
+            fusion.moved = set()  # it has read an element before another result of the fusion replaces that

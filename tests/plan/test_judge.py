@@ -1,4 +1,4 @@
-"""What the cost model declines, trims and reports. The counted figures come from compiles for an absent H100."""
+"""What the judge declines, trims and reports. The counted figures come from compiles for an absent H100."""
 
 import jax
 import jax.numpy as jnp
@@ -33,7 +33,9 @@ def test_a_region_that_loses_is_declined_with_both_figures():
         estimate = entry["estimate"]
         assert not report.fusions and report.bytes_saved == 0
         assert estimate["scratch"] >= MATRIX > 8 * estimate["xla_scratch"]
-        assert all(f"{figure / 1e6:,.0f} MB" in entry["reason"] for figure in estimate.values())
+        assert entry["reason"].startswith("a kernel would need more scratch")
+        for key, figure in estimate.items():
+            assert (f"{figure * 1e6:,.1f} us" if "seconds" in key else f"{figure / 1e6:,.0f} MB") in entry["reason"]
         assert entry["blocker"] in entry["advice"] and "1 declined" in str(report)
         assert "not-profitable" in report.to_html()
 

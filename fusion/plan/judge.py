@@ -1,0 +1,195 @@
+"""Whether a proposal pays: the program with it, beside the program that XLA would make without it."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import NamedTuple
+
+from fusion.hlo import opcodes
+from fusion.hlo.ir import Computation, Instruction
+from fusion.match.dataflow import Dataflow
+from fusion.match.remarks import Obstacle, RemarkCode
+from fusion.plan.neighbourhood import Neighbourhood, Wall
+from fusion.plan.plan import Fusion
+from fusion.plan.timing import microseconds
+from fusion.plan.xla.estimate import Estimate, estimate
+from fusion.plan.xla.graph import Nodes
+from fusion.target.devices import Device
+from fusion.target.rates import Rates, rates
+
+# Smaller losses do not count, so that a small test runs the kernels that the real sizes would.
+_TRAFFIC_SLACK = 1e6  # bytes
+_SCRATCH_SLACK = 9e6
+_SMALL = 32e6  # bytes of a diamond's traffic and of its rows in f32
+_TIE = 0.01  # as a share of the kernels' own time
+_CLEAR_GAIN = 1 / 16  # likewise
+_SAFE_GAIN = 2  # likewise; a smaller gain has to hold against XLA at its best too
+_SCRATCH_TIE = 0.04  # as a share of what XLA needs for the whole computation
+_MOVES = opcodes.INDEXING | {"scatter", "transpose"}
+_MOST_NEARBY = 24
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Loss(Obstacle):
+    """Why a proposal was declined."""
+
+    without: Estimate
+    fused: Estimate
+
+
+class Verdict(NamedTuple):
+    """The cost of a proposal's neighbourhood, with the proposal and without it."""
+
+    without: Estimate
+    fused: Estimate
+    fusions: Sequence[Fusion]
+    must_win: bool  # otherwise a tie fuses
+    edge: Instruction | None  # the largest value that XLA has to store only for them
+    is_beside_a_move: bool  # XLA rewrites those and chooses layouts for them, which the model leaves out
+    peak_scratch: int  # the most that XLA is known to need anywhere in the computation
+    rates: Rates
+
+    @property
+    def gain(self) -> float:
+        """In seconds. For a small diamond only the bytes count, and not launches or idle processors."""
+        if self._is_small:
+            return (self.without.traffic - self.fused.traffic) / self.rates.bytes
+        return self.without.seconds - self.fused.seconds
+
+    @property
+    def own_seconds(self) -> float:
+        if self._is_small:
+            return self._own_traffic / self.rates.bytes
+        return sum(fusion.cost.seconds for fusion in self.fusions)
+
+    @property
+    def loses(self) -> bool:
+        return self._needs_more_scratch or self.gain <= self._least_gain
+
+    @property
+    def may_gain_by_trimming(self) -> bool:
+        """Whether a row kernel makes XLA store a value of some weight."""
+        forced = self.edge.shape.bytes if self.edge and not self.fusions[0].region.contractions else 0
+        return forced > max(_TRAFFIC_SLACK, _CLEAR_GAIN * self._own_traffic)
+
+    def clearly_beats(self, other: "Verdict") -> bool:
+        return self.gain - other.gain > other._margin(_CLEAR_GAIN)
+
+    def loss(self) -> Loss:
+        if self._needs_more_scratch:
+            cause = "a kernel would need more scratch"
+        elif self.gain < 0:
+            cause = "a kernel would take more time"
+        else:
+            cause = "a kernel would save too little time to rely on"
+        reason = f"{cause}: with the code around it, an estimated {_figures(self.fused)}"
+        reason += f"; XLA alone needs {_figures(self.without)}"
+        if self.edge:
+            reason += f", and never stores {self.edge.name}"
+        return Loss(RemarkCode.NOT_PROFITABLE, reason, self.edge, without=self.without, fused=self.fused)
+
+    def with_savings(self) -> list[Fusion]:
+        """Kernels that pay only together get equal parts of the saving."""
+        saving = self.without.traffic - self.fused.traffic
+        return [replace(fusion, saving=saving // len(self.fusions)) for fusion in self.fusions]
+
+    @property
+    def _own_traffic(self) -> int:
+        return sum(fusion.cost.crossing for fusion in self.fusions)
+
+    @property
+    def _is_small(self) -> bool:
+        space = self.fusions[0].region.space
+        return not self.must_win and self._own_traffic + 4 * space.rows * space.columns < _SMALL
+
+    @property
+    def _needs_more_scratch(self) -> bool:
+        return self.fused.scratch - self.without.scratch > _SCRATCH_TIE * self.peak_scratch + _SCRATCH_SLACK
+
+    @property
+    def _least_gain(self) -> float:
+        """Where the estimate is unsure, a proposal that puts a large array into memory has to save as much."""
+        added = self.edge.shape.bytes if self.edge and self.is_beside_a_move and self.may_gain_by_trimming else 0
+        at_stake = max(added, self._own_traffic / 4 if self.fusions[0].match.is_trimmed else 0)
+        least = self._margin(_CLEAR_GAIN) if self.must_win else -self._margin(_TIE)
+        return max(least, at_stake / self.rates.bytes) if at_stake > _SCRATCH_SLACK else least
+
+    def _margin(self, share: float) -> float:
+        return max(_TRAFFIC_SLACK / self.rates.bytes, share * self.own_seconds)
+
+
+def _figures(cost: Estimate) -> str:
+    traffic = f"{cost.traffic / 1e6:,.0f} MB of traffic"
+    return f"{microseconds(cost.seconds)}, {traffic} and {cost.scratch / 1e6:,.0f} MB of scratch"
+
+
+class Judge:
+    """Takes a computation, and compares each proposal with what XLA would do, given the commits before it.
+
+    The savings of the commits therefore add up to that of the computation.
+
+        verdict = judge.compare(fusions)
+        if not verdict.loses:
+            judge.commit(verdict)
+    """
+
+    def __init__(self, computation: Computation, device: Device) -> None:
+        self._device = device
+        self._by_name = {instruction.name: instruction for instruction in computation.instructions}
+        self._graph = Dataflow(computation)
+        self._walls: dict[Instruction, Wall] = {}
+        self._after: dict[Hashable, Nodes] = {}  # a model repeats its layers
+        self._peak_scratch = 0
+
+    def compare(self, fusions: Sequence[Fusion], must_win: bool = False) -> Verdict:
+        """`must_win` is for a proposal that grew from a dot: it needs a clear gain, however small it is."""
+        walls = list(map(self._wall, fusions))
+        covered = (instruction for fusion in fusions for instruction in fusion.match.covered)
+        around = Neighbourhood(self._graph, self._walls, covered, self._device)
+        before, numbers = around.nodes()
+        key = before, tuple(wall.placed(numbers) for wall in walls)
+        after = self._after.get(key) or self._after.setdefault(key, around.nodes(walls)[0])
+        edges = [value for wall in walls for value in (*wall.operands, *wall.results) if value in numbers]
+        speed = rates(self._device)
+
+        def compared(at_best: bool) -> Verdict:
+            without = estimate(before, speed, at_best)
+            fused = estimate(after, speed, at_best)
+            forced = (value for value in edges if numbers[value] not in without.stored)
+            edge = max(forced, key=lambda value: value.shape.bytes, default=None)
+            is_beside_a_move = bool(edge and self._is_beside_a_move(edge))
+            peak = max(self._peak_scratch, without.scratch)
+            return Verdict(without, fused, fusions, must_win, edge, is_beside_a_move, peak, speed)
+
+        likeliest = compared(at_best=False)
+        if likeliest.loses or likeliest.gain > _SAFE_GAIN * likeliest.own_seconds:
+            return likeliest
+        cautious = compared(at_best=True)
+        return cautious if cautious.loses else likeliest
+
+    def commit(self, verdict: Verdict) -> None:
+        self._peak_scratch = verdict.peak_scratch
+        for wall in map(self._wall, verdict.fusions):
+            self._walls[self._graph.contract(wall.operands, wall.results)] = wall
+
+    def _is_beside_a_move(self, value: Instruction) -> bool:
+        def neighbours(each: Instruction) -> Iterator[Instruction]:
+            is_loop_code = each.opcode in opcodes.ELEMENTWISE or each.opcode in ("reduce", "reshape")
+            found = (*each.operands, *self._graph.users[each]) if is_loop_code else ()
+            return (other for other in found if other.shape.size * 4 >= value.shape.size)
+
+        nearby = [value]
+        for each in islice(nearby, _MOST_NEARBY):
+            nearby += [other for other in neighbours(each) if other not in nearby]
+        return any(each.opcode in _MOVES for each in nearby)
+
+    def _wall(self, fusion: Fusion) -> Wall:
+        match = fusion.match
+        operands = tuple(filter(None, map(self._by_name.get, match.operands)))
+        results = tuple(filter(None, map(self._by_name.get, match.results)))
+        region = fusion.region
+        # Another program, or a later trip of a loop, may still need what a kernel reads at moved indices.
+        loads = zip(match.operands, region.body.parameters, strict=True)
+        needed = {name for name, parameter in loads if region.contractions or region.private_axes(parameter)}
+        overwritable = tuple(number for number, operand in enumerate(operands) if operand.name not in needed)
+        return Wall(operands, results, fusion.cost.crossing, fusion.cost.scratch, fusion.cost.seconds, overwritable)
