@@ -7,6 +7,7 @@ from fusion.hlo import dtypes
 from fusion.hlo.indexing import FILLS_WITH_NAN, Move, Start, index_dimensions, moves_of, slice_bounds, stays
 from fusion.hlo.ir import Instruction
 from fusion.kernel.expressions import INDEX, TRUE, Expression, apply, constant, convert, lifted, select
+from fusion.region.axes import COLUMN, Digits
 
 if TYPE_CHECKING:
     from fusion.kernel.frame import Frame
@@ -25,7 +26,12 @@ def moved(frame: "Frame", value: Instruction) -> Expression:
             if not stays(move, size, value):
                 outer = () if move.along is None else frame.region.map_of(value)[move.along]
                 index, is_in_range = _index(frame, value, move, size, frame.linear_index(outer))
-                indices |= {digit.axis: (index, frame.loadable(outer) & is_in_range) for digit in digits}
+                is_loaded = frame.loadable(outer) & is_in_range
+                if value.opcode == "concatenate" and move.offset % size == 0 and _is_in_one_block(frame, outer):
+                    # Every lane computes every piece, unmasked. So the compiler sees what pieces share, as in RoPE.
+                    index = frame.writer.define("index", frame.linear_index(outer) % size)
+                    is_loaded = frame.loadable(outer)
+                indices |= {digit.axis: (index, is_loaded) for digit in digits}
                 is_inside &= is_in_range
         piece = frame.at(indices).compute(operand)
         result = piece if result is None else select(is_inside, piece, result)
@@ -46,6 +52,10 @@ def cropped(frame: "Frame", crop: Instruction) -> tuple["Frame", Expression]:
     return frame.at(indices), frame.writer.define("is_kept", is_kept)
 
 
+def _is_in_one_block(frame: "Frame", digits: Digits) -> bool:
+    return all(d.axis == COLUMN and d.stride * d.size <= frame.schedule.narrowest_block for d in digits)
+
+
 def _index(
     frame: "Frame", value: Instruction, move: Move, size: int, outer: Expression
 ) -> tuple[Expression, Expression]:
@@ -53,9 +63,8 @@ def _index(
     writer, length = frame.writer, 1 if move.along is None else value.shape.dims[move.along]
     spread = writer.define("index", outer * move.stride + move.offset)
     ends = (move.offset, move.offset + (length - 1) * move.stride)
-    is_inside = (spread >= 0 if min(ends) < 0 else TRUE) & (
-        spread <= (size - 1) * move.spacing if max(ends) > (size - 1) * move.spacing else TRUE
-    )
+    limit = (size - 1) * move.spacing + 1  # Triton vectorises under `<`, and not under `<=`
+    is_inside = (spread >= 0 if min(ends) < 0 else TRUE) & (spread < limit if max(ends) >= limit else TRUE)
     is_inside &= apply("EQ", spread % move.spacing, 0) if move.spacing > 1 else TRUE
     index = spread // move.spacing
     if move.start:
