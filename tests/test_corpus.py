@@ -11,6 +11,7 @@ from fusion.runtime.interpret import interpret
 from fusion.verify.verify import verify_plan
 from tests.modules import assert_same_values
 from tests.report.test_accounting import assert_accounted_once
+from tests.tables import exhaustive
 
 pytestmark = pytest.mark.corpus
 
@@ -59,10 +60,8 @@ def test_every_reduction_of_gpt2_fuses(request):
 
 
 @pytest.mark.parametrize("device", ["sm_90", "gfx942"])
-@pytest.mark.parametrize("size", ["tiny", "full"])
+@pytest.mark.parametrize("size", ["tiny", exhaustive("full")])
 def test_a_grouped_convolution_and_its_gradients_fuse_and_verify(size, device, request):
-    if size == "full" and not request.config.getoption("--exhaustive"):
-        pytest.skip("needs --exhaustive")
     module = fusion.load(request.config.getoption("--corpus") / f"models/linen_groupconv_grad_f32_{size}.hlo")
     plan = plan_module(module, fusion.get_device(device), scope=Scope(convolutions=True))
     assert [each.pattern for each in plan.fusions] == ["convolution"] * 3

@@ -1,5 +1,7 @@
 """Regions take in the moves and short reductions beside them. The simulator runs these too."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,6 +20,7 @@ from tests.modules import assert_same_values
 from tests.neighbours import PROGRAMS, arguments_of, head_loss
 from tests.products.checks import module_of, worst_share
 from tests.snippets import module
+from tests.tables import sampled
 
 Array = jax.ShapeDtypeStruct
 DEVICE = fusion.get_device("gfx90a")  # it has no TF32, so dots can be held to f32
@@ -25,9 +28,8 @@ DEVICE = fusion.get_device("gfx90a")  # it has no TF32, so dots can be held to f
 
 def pytest_generate_tests(metafunc):
     if "kind" in metafunc.fixturenames and "name" in metafunc.fixturenames:
-        every = metafunc.config.getoption("--exhaustive")
-        cases = [(n, kind) for place, n in enumerate(PROGRAMS) for kind in (KINDS if every else [KINDS[place % 3]])]
-        metafunc.parametrize(("name", "kind"), cases)
+        sample = zip(PROGRAMS, itertools.cycle(KINDS))
+        metafunc.parametrize(("name", "kind"), sampled(itertools.product(PROGRAMS, KINDS), sample))
 
 
 def assert_close(results, function, arguments):

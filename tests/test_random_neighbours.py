@@ -6,10 +6,11 @@ import numpy as np
 import fusion
 from benchmarks.neighbours import program
 from fusion.plan.judge import Verdict
+from tests.tables import sampled
 
 
 def pytest_generate_tests(metafunc):
-    metafunc.parametrize("seed", range(60 if metafunc.config.getoption("--exhaustive") else 6))
+    metafunc.parametrize("seed", sampled(range(60), range(6)))
 
 
 def values_for(arguments, seed):

@@ -9,7 +9,7 @@ import pytest
 
 from tests.simulated.harness import Compiled, Interpreted
 
-pytestmark = pytest.mark.corpus
+pytestmark = [pytest.mark.corpus, pytest.mark.exhaustive]
 
 LAYER = (32, 48, 4, 2, 16)
 SIZES = {
@@ -76,10 +76,8 @@ def test_in_full_f32_the_interpreter_gives_the_same(name, models, monkeypatch):
 
 @pytest.mark.parametrize("runner", [Interpreted, pytest.param(Compiled, marks=pytest.mark.simulated)])
 @pytest.mark.parametrize("name", SIZES)
-def test_in_bf16_it_is_about_as_close_to_f32_as_jax_jit(name, runner, models, monkeypatch, request):
+def test_in_bf16_it_is_about_as_close_to_f32_as_jax_jit(name, runner, models, monkeypatch):
     """The rule of the benchmark on a GPU: within 1% of `jax.jit`, or at most twice as far from the program in f32."""
-    if not request.config.getoption("--exhaustive"):
-        pytest.skip("needs --exhaustive")
     build = getattr(models, name.partition(",")[0])
     function, types = build(**SIZES[name])
     arguments = arguments_for(name, types)

@@ -1,1 +1,1 @@
-from tests.jax_api.conftest import launches, quick_cpu_compiles  # noqa: F401
+from tests.jax_api.conftest import launches  # noqa: F401

@@ -8,6 +8,7 @@ import fusion
 from tests.chunks import losses
 from tests.chunks.checks import assert_within_the_rule, chunked, instructions, module_of, references, run_rewritten
 from tests.chunks.losses import OTHERS, TRAPS, WORDS, with_gradients
+from tests.tables import sampled
 
 pytestmark = pytest.mark.filterwarnings("error:max_intermediate_bytes")
 
@@ -23,11 +24,9 @@ def check_both_front_ends(function, arguments, limit, **options):
     return results
 
 
-@pytest.mark.parametrize("name", TRAPS | OTHERS)
+@pytest.mark.parametrize("name", sampled(OTHERS, [*TRAPS, *list(OTHERS)[:6]]))
 @pytest.mark.slow
-def test_rows_that_the_chunk_does_not_divide(name, request):
-    if name in list(OTHERS)[6:] and not request.config.getoption("--exhaustive"):
-        pytest.skip("needs --exhaustive")
+def test_rows_that_the_chunk_does_not_divide(name):
     check_both_front_ends((TRAPS | OTHERS)[name], losses.arguments(4, 13), limit=11 * WORDS * 4)
 
 

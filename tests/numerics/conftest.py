@@ -2,7 +2,6 @@
 
 import pytest
 
-from tests.jax_api.conftest import quick_cpu_compiles  # noqa: F401 (an autouse fixture)
 from tests.simulated.harness import SCHEDULES, Compiled, Interpreted
 
 

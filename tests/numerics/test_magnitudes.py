@@ -14,6 +14,7 @@ from jax import lax, nn
 
 from tests.products.attentions import causal, normalised_last, positions
 from tests.simulated.harness import PRODUCT_SCHEDULES, SCHEDULES
+from tests.tables import sampled
 
 # Of the first argument. Squares leave f32's range near ±19, and exponentials near 2.
 EXPONENTS = (-35, -30, -25, -20, -15, -8, 0, 1.5, 8, 15, 20, 25, 30, 35)
@@ -71,10 +72,10 @@ SAMPLE = [
 
 def pytest_generate_tests(metafunc):
     if "name" in metafunc.fixturenames:
-        is_rows, is_exhaustive = "dtype" not in metafunc.fixturenames, metafunc.config.getoption("--exhaustive")
+        is_rows = "dtype" not in metafunc.fixturenames
         names, schedules = (ROW_PROGRAMS, SCHEDULES) if is_rows else (ATTENTIONS, PRODUCT_SCHEDULES)
-        cases = itertools.product(names, ("values", "gradients"), schedules)
-        metafunc.parametrize(("name", "what", "schedule"), [case for case in cases if is_exhaustive or case in SAMPLE])
+        cases = list(itertools.product(names, ("values", "gradients"), schedules))
+        metafunc.parametrize(("name", "what", "schedule"), sampled(cases, (case for case in SAMPLE if case in cases)))
 
 
 @pytest.fixture

@@ -24,6 +24,7 @@ from tests.jax_api.support import collectives
 from tests.modules import random_inputs
 from tests.passes import looped
 from tests.passes.looped import KEYS, QUERIES, STEPS, arguments, scanned, trained
+from tests.tables import exhaustive
 
 OPTIONS = Options(None, False, False, False, Scope(True, False))
 
@@ -73,11 +74,11 @@ def crossing(module, axes=(QUERIES, KEYS)):
     return {shape.dtype for shape in shapes if any(shape.dims[n : n + 2] == axes for n in range(shape.rank))}
 
 
-@pytest.mark.parametrize("name", STEPS)
+@pytest.mark.parametrize(
+    "name", [exhaustive(name) if name.startswith(("nested", "barrier", "inner", "mask")) else name for name in STEPS]
+)
 @pytest.mark.slow
-def test_nothing_of_the_scores_size_enters_a_loop_or_a_checkpoint(name, request):
-    if name.startswith(("nested", "barrier", "inner", "mask")) and not request.config.getoption("--exhaustive"):
-        pytest.skip("needs --exhaustive")
+def test_nothing_of_the_scores_size_enters_a_loop_or_a_checkpoint(name):
     assert crossing(module_of(STEPS[name], arguments()))
     for module in rewritten_both_ways(STEPS[name], arguments()):
         assert not crossing(module)

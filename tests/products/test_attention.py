@@ -1,4 +1,4 @@
-"""Attention's values in the interpreter, and what it loads. `--exhaustive` runs every program in every type."""
+"""Attention's values in the interpreter, and what it loads. `--exhaustive` runs every program in a second type."""
 
 import random
 from functools import partial
@@ -30,13 +30,15 @@ from tests.products.attentions import (
 )
 from tests.products.checks import module_of, plan_of, worst_share
 from tests.products.random_attentions import random_axes, random_mask
+from tests.tables import sampled
 
 
 def pytest_generate_tests(metafunc):
     if "setting" in metafunc.fixturenames:
-        chooser, count = random.Random(7), 2 if metafunc.config.getoption("--exhaustive") else 1
-        cases = [(name, setting) for name in PROGRAMS for setting in chooser.sample(list(SETTINGS), count)]
-        metafunc.parametrize(("name", "setting"), cases)
+        chooser = random.Random(7)
+        sample = [(name, chooser.choice(list(SETTINGS))) for name in PROGRAMS]
+        others = [(name, chooser.choice([other for other in SETTINGS if other != used])) for name, used in sample]
+        metafunc.parametrize(("name", "setting"), sampled(others, sample))
     if "seed" in metafunc.fixturenames:
         metafunc.parametrize("seed", range(metafunc.config.getoption("--random-cases") or 12))
 

@@ -13,13 +13,13 @@ import fusion
 from fusion.runtime.interpret import interpret
 from fusion.verify.verify import verify_plan
 from fusion.verify.xla import compile_reference
-from tests.jax_api.conftest import quick_cpu_compiles  # noqa: F401 (an autouse fixture)
 from tests.jax_api.support import interpreted
 from tests.kernels import run_fused
 from tests.products.attentions import SETTINGS, Program, attend, bf16, causal, f32, heads, masked, positions
 from tests.products.checks import module_of, plan_of, shares_of, worst_share
 from tests.products.gradients import EVERY_PROGRAM, FORMS, SMALL, SOFTMAXES, TRAPS, biased, inputs, trained
 from tests.products.random_attentions import random_axes, random_mask, random_score_function
+from tests.tables import sampled
 
 # With one query, the gradient of the keys is an outer product, and is larger than the scores.
 ONE_QUERY = ("one query", "one query, many keys", "vectors")
@@ -31,8 +31,7 @@ def pytest_generate_tests(metafunc):
         chooser = random.Random(3)
         cases = [(name, "bf16") for name in (*TRAPS, *FORMS)] + list(zip(SAMPLE, SETTINGS, strict=True))
         others = [(name, chooser.choice(list(SETTINGS))) for name in EVERY_PROGRAM if name not in ONE_QUERY]
-        cases += others * metafunc.config.getoption("--exhaustive")
-        metafunc.parametrize(("name", "setting"), list(dict.fromkeys(cases)))
+        metafunc.parametrize(("name", "setting"), sampled(others, cases))
     if "seed" in metafunc.fixturenames:
         metafunc.parametrize("seed", range(metafunc.config.getoption("--random-cases") or 3))
 

@@ -1,5 +1,6 @@
 """What Triton and XLA:GPU make of attention and convolutions. `--exhaustive` compiles more of them."""
 
+import itertools
 import re
 from functools import partial
 
@@ -24,6 +25,7 @@ from tests.products.attentions import PROGRAMS, Program, attend, bf16, f16, f32
 from tests.products.checks import compiled_kernels, plan_of
 from tests.products.convolutions import convolve, layer, with_gradients
 from tests.products.gradients import trained
+from tests.tables import exhaustive, sampled
 
 Array = jax.ShapeDtypeStruct
 CAUSAL = partial(nn.dot_product_attention, is_causal=True)
@@ -32,20 +34,18 @@ TF32 = re.compile(r"mma\S*\.tf32|v_mfma\w+xf32")
 LAYER = Array((32, 28, 28, 256), f32), Array((3, 3, 8, 256), f32), Array((256,), f32)
 
 
-@pytest.fixture
-def exhaustive(request):
-    return request.config.getoption("--exhaustive")
-
-
 def fits(compiled, plan):
     return compiled.shared_bytes <= architecture(plan.device).shared_kib * 1024
 
 
-@pytest.mark.parametrize(("dtype", "length", "head"), [(bf16, 4096, 128), (f16, 1000, 80), (bf16, 2048, 256)])
+@pytest.mark.parametrize(
+    ("dtype", "length", "head", "every_config"),
+    [(bf16, 4096, 128, False), (f16, 1000, 80, False), (bf16, 2048, 256, False), exhaustive(bf16, 4096, 128, True)],
+)
 @pytest.mark.slow
-def test_causal_attention_on_sm_90(dtype, length, head, exhaustive):
+def test_causal_attention_on_sm_90(dtype, length, head, every_config):
     plan = plan_of(CAUSAL, *[Array((4, length, 16, head), dtype)] * 3)
-    for compiled in compiled_kernels(plan, every_config=exhaustive and head == 128):
+    for compiled in compiled_kernels(plan, every_config):
         assert "wgmma.mma_async" in compiled.assembly and "cp.async.cg" in compiled.assembly
         assert compiled.spilled_bytes == 0 and fits(compiled, plan)
 
@@ -54,24 +54,25 @@ def step_plan(length, head, dtype=bf16, device="sm_90"):
     return plan_of(STEP, *[Array((4, length, 16, head), dtype)] * 4, device=device)
 
 
-@pytest.mark.parametrize(("dtype", "head"), [(bf16, 128), (f16, 64), (bf16, 64), (f16, 128)])
+@pytest.mark.parametrize(
+    ("dtype", "head", "every_config"), sampled(itertools.product((bf16, f16), (64, 128), [True]), [(bf16, 128, False)])
+)
 @pytest.mark.slow
-def test_the_backward_pass_on_sm_90(dtype, head, exhaustive):
-    if not exhaustive and (dtype, head) != (bf16, 128):
-        pytest.skip("needs --exhaustive")
+def test_the_backward_pass_on_sm_90(dtype, head, every_config):
     plan = step_plan(4096, head, dtype)
     assert len(plan.fusions) == 3
-    for compiled in compiled_kernels(plan, every_config=exhaustive):
+    for compiled in compiled_kernels(plan, every_config):
         assert "wgmma.mma_async" in compiled.assembly and compiled.spilled_bytes == 0 and fits(compiled, plan)
 
 
-@pytest.mark.parametrize(("device", "head"), [("sm_86", 256), ("sm_80", 128), ("gfx942", 128)])
+@pytest.mark.parametrize(
+    ("device", "head", "every_config"),
+    sampled([("sm_86", 256, True), ("sm_80", 128, True), ("gfx942", 128, True)], [("sm_86", 256, False)]),
+)
 @pytest.mark.slow
-def test_the_backward_pass_fits_other_devices(device, head, exhaustive):
-    if not exhaustive and device != "sm_86":
-        pytest.skip("needs --exhaustive")
+def test_the_backward_pass_fits_other_devices(device, head, every_config):
     plan = step_plan(4096, head, device=device)
-    for compiled in compiled_kernels(plan, every_config=exhaustive):
+    for compiled in compiled_kernels(plan, every_config):
         assert compiled.spilled_bytes == 0 and fits(compiled, plan)
 
 
@@ -85,17 +86,16 @@ def test_the_gradient_of_a_shared_bias_fits(device):
 
 
 @pytest.mark.parametrize("workload", [*SUITES["attention"][1:], SUITES["convolutions"][0]], ids=lambda each: each.name)
-def test_the_benchmark_uses_wgmma_and_does_not_spill(workload, exhaustive):
+@pytest.mark.parametrize("every_config", [False, exhaustive(True)])
+def test_the_benchmark_uses_wgmma_and_does_not_spill(workload, every_config):
     plan = plan_of(workload.function, *workload.arguments)
-    for compiled in compiled_kernels(plan, every_config=exhaustive):
+    for compiled in compiled_kernels(plan, every_config):
         assert "wgmma.mma_async" in compiled.assembly and compiled.spilled_bytes == 0 and fits(compiled, plan)
 
 
-@pytest.mark.parametrize("device", [name for name in SUPPORTED if name != "sm_90"])
+@pytest.mark.parametrize("device", sampled((name for name in SUPPORTED if name != "sm_90"), ["sm_80", "gfx942"]))
 @pytest.mark.slow
-def test_attention_and_convolutions_fit_other_devices(device, exhaustive):
-    if not exhaustive and device not in ("sm_80", "gfx942"):
-        pytest.skip("needs --exhaustive")
+def test_attention_and_convolutions_fit_other_devices(device):
     attention = plan_of(CAUSAL, *[Array((2, 1024, 8, 64), bf16)] * 3, device=device)
     for plan in (attention, plan_of(layer, *LAYER, device=device)):
         assert [fits(compiled, plan) for compiled in compiled_kernels(plan)] == [True]
@@ -116,14 +116,16 @@ def test_the_rarer_paths_compile(name):
         *((device, None, False) for device in ("sm_75", "gfx90a", "gfx950")),
     ],
 )
+@pytest.mark.parametrize("pattern", ["convolution", exhaustive("attention")])
 @pytest.mark.slow
-def test_tf32_instructions_appear_only_where_allowed(device, precision, has_tf32, exhaustive):
+def test_tf32_instructions_appear_only_where_allowed(device, precision, has_tf32, pattern):
     x, w, head = Array((2, 9, 7, 12), f32), Array((3, 3, 4, 12), f32), Array((1, 1, 64, 16), f32)
     with jax.default_matmul_precision(precision):
-        plans = [plan_of(with_gradients(partial(convolve, groups=3)), x, w, x, device=device)]
-        plans += [plan_of(attend, head, head, head, device=device)] * exhaustive
-    for plan in plans:
-        assert {bool(TF32.search(compiled.assembly)) for compiled in compiled_kernels(plan)} == {has_tf32}
+        if pattern == "convolution":
+            plan = plan_of(with_gradients(partial(convolve, groups=3)), x, w, x, device=device)
+        else:
+            plan = plan_of(attend, head, head, head, device=device)
+    assert {bool(TF32.search(compiled.assembly)) for compiled in compiled_kernels(plan)} == {has_tf32}
 
 
 def test_a_grouped_layer_loads_whole_vectors_and_does_not_spill():
@@ -132,9 +134,8 @@ def test_a_grouped_layer_loads_whole_vectors_and_does_not_spill():
 
 
 @pytest.mark.parametrize("device", ["gfx1100", "sm_75"])
-def test_narrow_groups_do_not_spill_without_matrix_units(device, exhaustive):
-    if not exhaustive:
-        pytest.skip("needs --exhaustive")
+@pytest.mark.exhaustive
+def test_narrow_groups_do_not_spill_without_matrix_units(device):
     plan = plan_of(SUITES["convolutions"][0].function, *SUITES["convolutions"][0].arguments, device=device)
     assert {compiled.spilled_bytes for compiled in compiled_kernels(plan, every_config=True)} == {0}
 

@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 from jax import nn
 
-from tests.jax_api.conftest import quick_cpu_compiles  # noqa: F401 (an autouse fixture)
 from tests.jax_api.support import interpreted
 from tests.products.attentions import Program, bf16, f32, heads
 from tests.products.checks import module_of, shares_of

@@ -11,6 +11,7 @@ from fusion.plan.pipeline import plan_module
 from fusion.runtime.compile import compile_launch
 from fusion.target.devices import architecture
 from tests.kernels import kernel_of, lowered
+from tests.tables import sampled
 
 WORKLOADS = {workload.name: workload for suite in SUITES.values() for workload in suite}
 ROW_KERNELS = [workload.name for suite in ("short", "rows") for workload in SUITES[suite]]
@@ -19,11 +20,10 @@ SAMPLE = ["capped causal softmax", "cross-entropy + grad 32000", "rms norm backw
 
 
 def pytest_generate_tests(metafunc):
-    exhaustive = metafunc.config.getoption("--exhaustive")
     if "name" in metafunc.fixturenames:
-        metafunc.parametrize("name", ROW_KERNELS if exhaustive else SAMPLE)
+        metafunc.parametrize("name", sampled(ROW_KERNELS, SAMPLE))
     if "portable" in metafunc.fixturenames:
-        metafunc.parametrize("portable", ROW_KERNELS if exhaustive else SHORT)
+        metafunc.parametrize("portable", sampled(ROW_KERNELS, SHORT))
 
 
 def kernel_for(name, device):

@@ -7,6 +7,7 @@ import pytest
 
 from tests.products.attentions import PROGRAMS, Program, attend, bf16, f16, f32, heads, masked
 from tests.simulated.harness import PRODUCT_SCHEDULES, Compiled
+from tests.tables import sampled
 
 pytestmark = pytest.mark.simulated
 
@@ -36,8 +37,7 @@ def pytest_generate_tests(metafunc):
             (name, chooser.choice(list(SETTINGS)), chooser.choice(PRODUCT_SCHEDULES[: 3 - program.sweeps]))
             for name, program in PROGRAMS.items()
         ]
-        cases = dict.fromkeys(SAMPLE + others * metafunc.config.getoption("--exhaustive"))
-        metafunc.parametrize(("name", "setting", "schedule"), list(cases))
+        metafunc.parametrize(("name", "setting", "schedule"), sampled(others, SAMPLE))
 
 
 def test_a_spelling_meets_the_numerics_rule(name, setting, schedule):

@@ -6,6 +6,7 @@ from tests.products.attentions import Program, bf16, causal, f16, f32, heads, ma
 from tests.products.checks import module_of, shares_of
 from tests.products.gradients import EVERY_PROGRAM, FORMS, TRAPS, inputs, trained
 from tests.simulated.harness import Compiled
+from tests.tables import sampled
 
 pytestmark = pytest.mark.simulated
 
@@ -14,8 +15,8 @@ SAMPLE = [("heads by tile", bf16, "sm_90"), ("bias [1,H,Q,K]", f16, "sm_80"), ("
 
 def pytest_generate_tests(metafunc):
     if "name" in metafunc.fixturenames:
-        others = [(name, bf16, "sm_90") for name in (*TRAPS, *FORMS)] * metafunc.config.getoption("--exhaustive")
-        metafunc.parametrize(("name", "dtype", "device"), list(dict.fromkeys(SAMPLE + others)))
+        others = [(name, bf16, "sm_90") for name in (*TRAPS, *FORMS)]
+        metafunc.parametrize(("name", "dtype", "device"), sampled(others, SAMPLE))
 
 
 def check(program, dtype, device, kinds=("gaussian", "peaked", "offset"), **options):
@@ -30,8 +31,8 @@ def check(program, dtype, device, kinds=("gaussian", "peaked", "offset"), **opti
     return runs
 
 
-def test_values_and_gradients_meet_the_numerics_rule(name, dtype, device, request):
-    check(EVERY_PROGRAM[name], dtype, device, always_tune=request.config.getoption("--exhaustive"))
+def test_values_and_gradients_meet_the_numerics_rule(name, dtype, device):
+    check(EVERY_PROGRAM[name], dtype, device, always_tune=(name, dtype, device) not in SAMPLE)
 
 
 def test_the_loops_agree_on_their_blocks_in_every_configuration():

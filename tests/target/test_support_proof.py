@@ -21,6 +21,7 @@ from fusion.target.table import STORABLE
 from fusion.verify.references import in_float64
 from fusion.verify.xla import compile_reference
 from tests.entries import DIMS, SIDE, TYPES, Entries, kernel_of
+from tests.tables import sampled
 
 MAIN_DEVICES = ("sm_80", "sm_90", "gfx942")
 STORABLE_TYPES = sorted(STORABLE)
@@ -37,19 +38,19 @@ NUMPY = {
 
 
 def pytest_generate_tests(metafunc):
-    exhaustive, chooser = metafunc.config.getoption("--exhaustive"), random.Random(3)
+    chooser = random.Random(3)
     if "compiled_types" in metafunc.fixturenames:
-        samples = (["f32", chooser.choice(STORABLE_TYPES)] for _ in MAIN_DEVICES)
-        cases = [(name, STORABLE_TYPES if exhaustive else next(samples)) for name in MAIN_DEVICES]
-        others = [name for name in SUPPORTED if name not in MAIN_DEVICES]
-        dependent = [*sorted(STORABLE & dtypes.FLOATS), "--dependent"]
-        cases += [(name, dependent) for name in (others if exhaustive else chooser.sample(others, 1))]
-        metafunc.parametrize(("device", "compiled_types"), cases, ids=[name for name, _ in cases])
+        samples = {name: ("f32", chooser.choice(STORABLE_TYPES)) for name in MAIN_DEVICES}
+        rests = [(name, tuple(sorted(STORABLE - set(types)))) for name, types in samples.items()]
+        dependent = (*sorted(STORABLE & dtypes.FLOATS), "--dependent")
+        others = [(name, dependent) for name in SUPPORTED if name not in MAIN_DEVICES]
+        cases = sampled([*rests, *others], [*samples.items(), chooser.choice(others)])
+        metafunc.parametrize(("device", "compiled_types"), cases)
     if "value_type" in metafunc.fixturenames:
         cases = [(name, dtype) for name in MAIN_DEVICES for dtype in STORABLE_TYPES]
         cases = [(name, dtype) for name, dtype in cases if Entries(dtype).supported(get_device(name))]
         sample = [("sm_90", "f32"), ("sm_90", "bf16"), *chooser.sample(cases, 4)]
-        metafunc.parametrize(("device", "value_type"), cases if exhaustive else sorted(set(sample)))
+        metafunc.parametrize(("device", "value_type"), sampled(cases, sample))
 
 
 def test_supported_entries_compile_without_a_diagnostic(device, compiled_types):
