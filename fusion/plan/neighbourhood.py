@@ -9,7 +9,17 @@ from fusion.hlo.ir import Instruction, post_order
 from fusion.hlo.shape import Shape
 from fusion.match.dataflow import Dataflow
 from fusion.plan.timing import library_seconds
-from fusion.plan.xla.graph import CARRIES, INPUT, LATE_INPUT, OUR_KERNEL, RUNNING, STRIDED_SLICE, Node, Nodes
+from fusion.plan.xla.graph import (
+    CARRIES,
+    INPUT,
+    LATE_INPUT,
+    OUR_KERNEL,
+    RANDOM_BITS,
+    RUNNING,
+    STRIDED_SLICE,
+    Node,
+    Nodes,
+)
 from fusion.plan.xla.layouts import broadcast_operands, dot_operands
 from fusion.target.devices import Device
 
@@ -131,6 +141,8 @@ def _node(value: Instruction, opcode: str, operands: tuple[int, ...], is_kept: b
     axes = value.dimensions if opcode in ("concatenate", "reduce", "transpose") else ()
     if opcode in ("reduce-window", "scan"):
         opcode = RUNNING
+    elif opcode == "custom-call" and value.name.startswith("random_bits"):
+        opcode = RANDOM_BITS
     elif opcode == "dynamic-update-slice" and len(operands) > 1 and _is_uniform(value.operands[0]):
         opcode = "pad"
         operands = operands[1:]  # as XLA rewrites it

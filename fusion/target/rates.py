@@ -90,7 +90,7 @@ _INSTRUCTIONS = {
     **dict.fromkeys(("erf", "exponential-minus-one", "log", "log-plus-one", "log2", "remainder", "tanh"), 20),
     **dict.fromkeys(("acos", "acosh", "asin", "asinh", "atan2", "atanh", "cbrt", "cosh", "sinh"), 30),
     **dict.fromkeys(("cosine", "sine", "tan"), 40),
-    "power": 70,
+    **dict.fromkeys(("power", "random-bits"), 70),
 }
 
 

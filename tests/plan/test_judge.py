@@ -1,5 +1,7 @@
 """What the judge declines, trims and reports. The counted figures come from compiles for an absent H100."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -141,3 +143,34 @@ def test_the_reported_saving_is_the_counted_one(argument):
     fused = fusion.jit(softmax, device="sm_90", strict=True)
     xla, ours = (compiled_cost(compile_for_h100(each, argument)).traffic for each in (jax.jit(softmax), fused))
     assert fused.explain(argument).bytes_saved == pytest.approx(xla - ours, abs=0.03 * xla)
+
+
+def test_random_bits_are_not_put_into_memory_for_a_kernel():
+    def sample(key, logits):
+        return jax.random.categorical(key, jax.nn.log_softmax(logits))
+
+    report = fusion.jit(sample).explain(Array((2,), jnp.uint32), Array((256, 128256), jnp.float32))
+    assert not any(each.shape.dtype == "u32" for f in report._plan.fusions for each in f.region.body.parameters)
+
+
+def test_a_kernel_that_saves_bytes_and_loses_time_is_declined():
+    """Without TF32, neither side has matrix units, and Triton multiplies more slowly than cuBLAS."""
+
+    def attention(q, k, v, precision):
+        return jnp.matmul(softmax(jnp.matmul(q, k.mT, precision=precision)), v, precision=precision)
+
+    def patterns(precision):
+        heads = [Array((16, 4096, 128), jnp.float32)] * 3
+        return [each.pattern for each in fusion.jit(partial(attention, precision=precision)).explain(*heads).fusions]
+
+    assert (patterns("default"), patterns("highest")) == (["attention"], ["softmax"])
+
+
+def test_sines_that_heads_share_are_left_to_xla():
+    def normed_and_rotated(x, positions):
+        return rope(rms_norm(x), positions[:, None, None] * 1e4 ** -jnp.linspace(0, 1, 64))
+
+    report = fusion.jit(normed_and_rotated).explain(Array((4096, 16, 128), jnp.float32), Array((4096,), jnp.float32))
+    [fused] = report._plan.fusions
+    opcodes = {each.opcode for each in fused.region.body.instructions}
+    assert "concatenate" in opcodes and opcodes.isdisjoint({"sine", "cosine", "power"})

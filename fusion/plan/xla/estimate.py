@@ -6,7 +6,7 @@ from typing import NamedTuple
 from fusion.hlo import opcodes
 from fusion.hlo.ir import post_order
 from fusion.plan.xla.buffers import scratch_bytes
-from fusion.plan.xla.graph import OUR_KERNEL, Nodes, XlaFusion
+from fusion.plan.xla.graph import OUR_KERNEL, RANDOM_BITS, Nodes, XlaFusion
 from fusion.plan.xla.producers import ProducerFusion
 from fusion.plan.xla.siblings import with_several_outputs
 from fusion.plan.xla.unfused import Unfused
@@ -48,7 +48,7 @@ def _seconds(fusion: XlaFusion, unfused: Unfused, rates: Rates) -> float:
 
     instructions = 0
     for node in map(nodes.__getitem__, post_order(fusion.writes, inside)):
-        if node.opcode in opcodes.ELEMENTWISE:
+        if node.opcode in opcodes.ELEMENTWISE or node.opcode == RANDOM_BITS:
             instructions += node.size * instructions_for(node.opcode)
         elif node.opcode == "reduce":
             instructions += nodes[node.operands[0]].size

@@ -8,6 +8,7 @@ from typing import NamedTuple
 INPUT = "input"  # in memory from the start
 LATE_INPUT = "late-input"  # computed outside the piece, perhaps from earlier nodes
 OUR_KERNEL = "our-kernel"
+RANDOM_BITS = "random-bits"  # one primitive to JAX, and a hundred elementwise instructions to XLA
 REORDERING = "reordering"  # copies that XLA makes for the sake of a layout
 STRIDED_SLICE = "strided-slice"
 # A cumulative operation makes two passes: one for what each block carries into the next, and one for the results.

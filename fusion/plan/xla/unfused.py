@@ -9,6 +9,7 @@ from fusion.plan.xla.graph import (
     INPUT,
     LATE_INPUT,
     OUR_KERNEL,
+    RANDOM_BITS,
     RUNNING,
     STRIDED_SLICE,
     Emitter,
@@ -25,7 +26,7 @@ _WARP = 32
 _DIVERGENT_WORK = 20.0  # XLA charges this for a concatenation whose seam divides a warp
 _SELECTING = frozenset({"broadcast", "dynamic-slice", "gather", "slice", STRIDED_SLICE})
 _IN_TRITON = opcodes.ELEMENTWISE | opcodes.VIEWS | opcodes.GENERATORS | {"slice"}
-_IN_LOOPS = _IN_TRITON | opcodes.INDEXING | {"reduce", CARRIES, RUNNING, STRIDED_SLICE}
+_IN_LOOPS = _IN_TRITON | opcodes.INDEXING | {"reduce", CARRIES, RANDOM_BITS, RUNNING, STRIDED_SLICE}
 # The time of one element's arithmetic in XLA's own estimate for an H100, as the bytes that memory moves in that time.
 _WORK = {
     **dict.fromkeys(("add", "multiply", "subtract"), 0.35),
@@ -33,6 +34,7 @@ _WORK = {
     **dict.fromkeys(("exponential", "exp2", "rsqrt", "sqrt"), 4.3),
     **dict.fromkeys(("erf", "exponential-minus-one", "log", "log-plus-one", "log2", "logistic", "tanh"), 10.0),
     **dict.fromkeys(("atan2", "cbrt", "cosine", "sine", "tan"), 40.0),
+    RANDOM_BITS: 40.0,
     RUNNING: 5.6,
 }
 
