@@ -10,6 +10,7 @@ from fusion.hlo.module import Module
 from fusion.hlo.parser import parse
 from fusion.inputs.load import load
 from fusion.passes.float_normalization import float_normalization
+from fusion.plan.faults import FusionWarning
 from fusion.plan.pipeline import rewrite
 from fusion.report.report import Report, explain
 from fusion.target.devices import Device, get_device
@@ -22,6 +23,7 @@ __all__ = [
     "Decision",
     "Device",
     "FusionError",
+    "FusionWarning",
     "HloError",
     "Module",
     "Report",

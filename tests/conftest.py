@@ -26,6 +26,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     gc.set_threshold(200_000)  # JAX's heap is large, and slow to search for cycles
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads spin, on the other workers' cores
+    os.environ["PYTHONWARNINGS"] = "error:compiler error"  # our `filterwarnings`, for the processes that tests start
     if not config.getoption("--gpu"):
         os.environ["JAX_PLATFORMS"] = "cpu"
         os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_COMPILES))

@@ -11,7 +11,10 @@ from fusion.plan.pipeline import plan_module
 from fusion.plan.plan import FusionPlan
 from fusion.target.devices import Device, get_device
 
-CHECK_FAILED, BAD_INPUT = 1, 2  # exit statuses
+# Exit statuses.
+CHECK_FAILED = 1
+BAD_INPUT = 2
+COMPILER_ERROR = 3
 
 
 def add_file(parser: argparse.ArgumentParser) -> None:

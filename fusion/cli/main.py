@@ -5,17 +5,19 @@ import gc
 import logging
 import signal
 import sys
+import warnings
 
 from absl import app
 from absl import logging as absl_logging
 from absl.flags import argparse_flags
 
 from fusion.cli import bench, emit, explain, rewrite, support, verify
-from fusion.cli.common import BAD_INPUT
+from fusion.cli.common import BAD_INPUT, COMPILER_ERROR, print_warning
 from fusion.cli.files import check_standard_output
 from fusion.cli.streams import guard_standard_streams
 from fusion.hlo.errors import FusionError, HloError
 from fusion.hlo.excerpt import printable
+from fusion.plan.faults import Faults
 
 _COMMANDS = {"explain": explain, "rewrite": rewrite, "emit": emit, "verify": verify, "bench": bench, "support": support}
 
@@ -56,6 +58,12 @@ def parse_arguments(argv: list[str]) -> argparse.Namespace:
 
 
 def main(arguments: argparse.Namespace) -> int:
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: print_warning(message)
+        return _run_command(arguments)
+
+
+def _run_command(arguments: argparse.Namespace) -> int:
     try:
         if "file" in arguments:
             check_standard_output(arguments.file)
@@ -72,6 +80,9 @@ def main(arguments: argparse.Namespace) -> int:
         return 128 + signal.SIGPIPE
     except OSError as error:  # such as a full disk under Triton's temporary files
         return _refuse(str(error))
+    except Exception as error:
+        Faults().report(error, "a step of the command failed", "it has stopped")
+        return COMPILER_ERROR
     return status
 
 

@@ -1,10 +1,9 @@
 """rewrite: print the module with Triton fusions"""
 
 import argparse
-import warnings
 from pathlib import Path
 
-from fusion.cli.common import add_file, chosen_device, chosen_scope, print_listing, print_warning
+from fusion.cli.common import add_file, chosen_device, chosen_scope, print_listing
 from fusion.cli.files import check_outputs, write_file
 from fusion.inputs.load import load
 from fusion.plan.pipeline import PASSES, run_passes
@@ -21,10 +20,7 @@ def run(arguments: argparse.Namespace) -> int:
         check_outputs([arguments.output], arguments.file)
     passes = arguments.passes.replace(",", " ").split()
     module = load(arguments.file)
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        text = str(run_passes(module, chosen_device(arguments), passes, chosen_scope(arguments)))
-    for warning in caught or ():
-        print_warning(warning.message)
+    text = str(run_passes(module, chosen_device(arguments), passes, chosen_scope(arguments)))
     if arguments.output:
         write_file(arguments.output, text)
     else:

@@ -30,6 +30,8 @@ def call_primitive(name: str) -> jex.Primitive:
 
         register: Any = getattr(eval_jaxpr, "register_call_primitive_rules")  # noqa: B009
         register(primitive := jex.Primitive(name))
+        # JAX's own rule turns `jax_debug_nans` off, and only that search runs the call eagerly.
+        primitive.def_impl(lambda *args, call_jaxpr, **_: core.eval_jaxpr(call_jaxpr.jaxpr, call_jaxpr.consts, *args))
         plain_call = next(rule for known, rule in checkify.error_checks.items() if known.name == "eval_jaxpr")
 
         def checked(*args: Any, call_jaxpr: Any, **params: Any) -> Any:
@@ -68,6 +70,12 @@ def bind_call(primitive: jex.Primitive, traced: jex.ClosedJaxpr, **params: Any) 
     jaxpr = jex.ClosedJaxpr(partial_eval.convert_constvars_jaxpr(traced.jaxpr), ())
     results: list[Any] = primitive.bind(*traced.consts, **primitive.get_bind_params({"call_jaxpr": jaxpr, **params}))
     return results
+
+
+def is_searching_for_nan() -> bool:
+    """Whether `jax.jit` has met a NaN or an infinity, and runs the function eagerly to name the operation."""
+    is_debugging = config.debug_nans.value or config.debug_infs.value
+    return bool(is_debugging) and not isinstance(core.trace_ctx.trace, partial_eval.DynamicJaxprTrace)
 
 
 def traced_like(equation: jex.JaxprEqn, function: Callable[..., Any]) -> jex.ClosedJaxpr:

@@ -1,10 +1,11 @@
 """A region on an automatic mesh, where the shardings are known only once XLA's partitioner calls back."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.extend.core as jex
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -14,12 +15,16 @@ from numpy.typing import NDArray
 from fusion.compat import jax_internals
 from fusion.compat.arrays import numpy_dtype
 from fusion.hlo.ir import Instruction
+from fusion.jax_api.evaluate import evaluate
 from fusion.jax_api.shard import Launcher, Shard, precedence
 from fusion.region.axes import Digit, Digits
 from fusion.region.factors import Factors
 from fusion.region.region import Region
+from fusion.schedule.tiling import ceil_div
 
 _DEVICES = "devices"
+
+_Partition = tuple[Callable[..., Any], list[Any]]  # what each device runs; the operands' and the results' shardings
 
 
 class _Tiling:
@@ -52,31 +57,58 @@ class _Tiling:
 
 
 def run_on_automatic_mesh(region: Region, operands: Sequence[jax.Array], launcher: Launcher) -> list[jax.Array]:
-    factors, parameters, results = Factors(region), region.body.parameters, region.body.results
+    factors = Factors(region)
+    parameters = region.body.parameters
+    results = region.body.results
 
     def result_types(*_: jax.Array) -> list[jax.Array]:
         """Traced for its types. JAX would run it on one device, where this route is never taken."""
         return [lax.full(factors.dims(result), 0, numpy_dtype(result.shape.dtype)) for result in results]
 
     def partition(_: Any, operand_types: Any, proposed_results: Any) -> Any:
-        values = [*parameters, *results]
         proposed = [each.sharding for each in (*operand_types, *proposed_results)]
-        tilings = [
-            _Tiling(factors.of_value(v), sharding, factors) for v, sharding in zip(values, proposed, strict=True)
-        ]
-        tiling = tilings[max(range(len(values)), key=lambda i: precedence(region, values[i], tilings[i].counts))]
-        shardings = [tiling.sharding(factors.of_value(v), like) for v, like in zip(values, proposed, strict=True)]
-        return (
-            jax.sharding.AbstractMesh((tiling.devices,), (_DEVICES,)),
-            lambda *arrays: Shard(region, factors, tiling, launcher).run(arrays),
-            shardings[len(parameters) :],
-            tuple(shardings[: len(parameters)]),
-        )
+        try:
+            run, shardings = _divided(region, factors, proposed, launcher)
+        except Exception as error:
+            launcher.report(error)
+            run, shardings = _replicated(region, factors, proposed)
+        mesh = jax.sharding.AbstractMesh((jax_internals.device_count(proposed[0]),), (_DEVICES,))
+        return mesh, run, shardings[len(parameters) :], tuple(shardings[: len(parameters)])
 
     call: Any = custom_partitioning(result_types)
     call.def_partition(partition, decode_shardings=False, sharding_rule=_rule(factors, parameters, results))
     outputs = call(*(lax.reshape(x, factors.dims(value)) for x, value in zip(operands, parameters, strict=True)))
     return [lax.reshape(output, result.shape.dims) for output, result in zip(outputs, results, strict=True)]
+
+
+def _divided(region: Region, factors: Factors, proposed: Sequence[Any], launcher: Launcher) -> _Partition:
+    """`proposed` has XLA's shardings for the operands and then the results."""
+    values = [*region.body.parameters, *region.body.results]
+    tilings = [_Tiling(factors.of_value(v), sharding, factors) for v, sharding in zip(values, proposed, strict=True)]
+    tiling = tilings[max(range(len(values)), key=lambda i: precedence(region, values[i], tilings[i].counts))]
+
+    def local_type(value: Instruction) -> jax.ShapeDtypeStruct:
+        dims = [ceil_div(piece.size, tiling.counts.get(piece, 1)) for piece in factors.of_value(value)]
+        return jax.ShapeDtypeStruct(dims, numpy_dtype(value.shape.dtype))
+
+    # Traced here, because after this callback an error could no longer change the shardings.
+    trace = jax.make_jaxpr(Shard(region, factors, tiling, launcher).run, axis_env=[(_DEVICES, tiling.devices)])
+    run = jex.jaxpr_as_fun(trace(list(map(local_type, region.body.parameters))))
+    return run, [tiling.sharding(factors.of_value(v), like) for v, like in zip(values, proposed, strict=True)]
+
+
+def _replicated(region: Region, factors: Factors, proposed: Sequence[Any]) -> _Partition:
+    """The last resort: every device runs the whole region, as XLA's operations."""
+    body = region.body
+
+    def run(*arrays: jax.Array) -> list[jax.Array]:
+        operands = [x.reshape(value.shape.dims) for x, value in zip(arrays, body.parameters, strict=True)]
+        results = zip(evaluate(body, operands), body.results, strict=True)
+        return [x.reshape(factors.dims(value)) for x, value in results]
+
+    devices = np.arange(jax_internals.device_count(proposed[0]))
+    tiles = (devices.reshape(*[1] * len(factors.dims(value)), -1) for value in (*body.parameters, *body.results))
+    return run, list(map(jax_internals.sharding_of, tiles, proposed))
 
 
 def _rule(factors: Factors, operands: Sequence[Instruction], results: Sequence[Instruction]) -> SdyShardingRule:

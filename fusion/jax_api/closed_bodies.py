@@ -4,6 +4,7 @@ import jax.extend.core as jex
 
 from fusion.compat import jax_internals
 from fusion.hlo.reducing import reduces
+from fusion.jax_api.bodies import bodies_of, with_nested
 from fusion.jax_api.translate import Translation
 from fusion.match.remarks import Missed, Obstacle, RemarkCode
 from fusion.plan.plan import FusionPlan
@@ -11,10 +12,7 @@ from fusion.plan.plan import FusionPlan
 
 def record_closed_bodies(plan: FusionPlan, equation: jex.JaxprEqn) -> None:
     """Add those inside `equation` to the plan's misses."""
-    pending = _bodies(equation)
-    while pending:
-        body = pending.pop()
-        pending += [inner for each in body.eqns for inner in _bodies(each)]
+    for body in with_nested(bodies_of(equation)):
         computation = Translation(body, partitioned=False).computation
         if found := [Missed(each, _obstacle(equation)) for each in computation.instructions if reduces(each)]:
             plan.missed += found
@@ -27,14 +25,3 @@ def _obstacle(equation: jex.JaxprEqn) -> Obstacle:
         reason = f"it is inside a {name} with a placement or XLA metadata, which a kernel would lose"
         return Obstacle(RemarkCode.ANNOTATED, reason)
     return Obstacle(RemarkCode.NESTED, f"it is inside a {name}, which JAX lowers by its own rule")
-
-
-def _bodies(equation: jex.JaxprEqn) -> list[jex.Jaxpr]:
-    """Those that XLA runs as they are. A solver's other jaxprs serve its derivatives."""
-    name, params = equation.primitive.name, equation.params
-    if name in ("pallas_call", "fusion_call"):  # a kernel already, and a `fusion.jit` with a report of its own
-        return []
-    values = [params["jaxprs"].solve] if name == "custom_linear_solve" else params.values()
-    flat = [each for value in values for each in (value if isinstance(value, tuple) else (value,))]
-    opened = (each.jaxpr if isinstance(each, jex.ClosedJaxpr) else each for each in flat)
-    return [each for each in opened if isinstance(each, jex.Jaxpr)]

@@ -9,6 +9,7 @@ from typing import Any
 import jax.extend.core as jex
 
 from fusion.compat import jax_internals
+from fusion.jax_api.bodies import opened, with_bodies
 from fusion.jax_api.composites import spelled_out
 
 Atom = jex.Var | jex.Literal
@@ -17,7 +18,7 @@ _CALLS = ("closed_call", "core_call", "custom_jvp_call", "custom_vjp_call", "eva
 
 
 def flatten(jaxpr: jex.Jaxpr, options: object) -> jex.Jaxpr:
-    """A nested `fusion.jit` is inlined if it has the same `options`, and else fuses by itself."""
+    """Also its bodies. A nested `fusion.jit` is inlined if it has the same `options`, and else fuses by itself."""
     equations: list[jex.JaxprEqn] = []
     outputs = _inline(jaxpr, [*jaxpr.constvars, *jaxpr.invars], None, equations, options)
     return jax_internals.without_dead_code(jaxpr.replace(eqns=equations, outvars=outputs))
@@ -46,7 +47,7 @@ def _inline(
             literals = [jex.Literal(value, v.aval) for value, v in zip(constants, body.constvars, strict=True)]
             results = _inline(body, [*literals, *equation.invars], equation, equations, options)
         else:
-            equations.append(equation)
+            equations.append(with_bodies(equation, lambda body: flatten(body, options)))
         renamed.update(zip(original.outvars, results, strict=True))
     return [read(atom) for atom in jaxpr.outvars]
 
@@ -62,7 +63,7 @@ def _inlinable_callee(equation: jex.JaxprEqn, options: object) -> tuple[jex.Jaxp
         callee = params["jaxpr"]
     elif (callee := spelled_out(equation)) is None:
         return None
-    body = getattr(callee, "jaxpr", callee)
+    body = opened(callee)
     if jax_internals.is_placed(equation) or _has_references(body):
         return None
     return body, getattr(callee, "consts", ())

@@ -12,9 +12,10 @@ from jax.interpreters import mlir
 
 from fusion.compat import jax_internals, jaxlib_internals
 from fusion.hlo.errors import FusionError
-from fusion.jax_api.chunks.chunking import Chunking
+from fusion.jax_api.bodies import bodies_of, is_open
+from fusion.jax_api.front_end import JaxprFrontEnd
 from fusion.jax_api.options import Options
-from fusion.jax_api.substitute import Substitution
+from fusion.plan.pipeline import compile_program
 from fusion.runtime import gpu
 from fusion.target.devices import Device, is_nvidia
 
@@ -25,7 +26,7 @@ def _platform_of(device: Device) -> str:
     return "cuda" if is_nvidia(device) else "rocm"
 
 
-def _fused_for(context: Any, operands: Sequence[Any], jaxpr: jex.ClosedJaxpr, options: Options) -> jex.ClosedJaxpr:
+def _takes_kernels(context: Any, options: Options) -> bool:
     platform = "+".join(context.platforms or context.module_context.platforms)
     if not options.interpret and platform not in _GPU_PLATFORMS:
         message = f"fusion.jit: lowering for {platform}, so XLA runs the function as written"
@@ -33,31 +34,48 @@ def _fused_for(context: Any, operands: Sequence[Any], jaxpr: jex.ClosedJaxpr, op
             logging.warning("%s; %s", message, advice)
         else:
             logging.info("%s", message)
-        return _chunked(context, jaxpr, options, kernels=False)
+        return False
     if not options.check_launch():
-        return _chunked(context, jaxpr, options, kernels=False)
+        return False
     if not options.interpret:
         if advice := gpu.missing_plugin(platform):
             raise FusionError(advice)
         if _platform_of(device := options.target()) != platform:
             raise FusionError(f"device={device.name!r} is not a {platform} GPU; name the one to compile for")
-    jaxpr = _chunked(context, jaxpr, options, kernels=True)
-    substitution = Substitution(options, jax_internals.lowered_device_count(context))
-    fused: jex.ClosedJaxpr = substitution.apply(jaxpr, jaxlib_internals.donated_arguments(operands))
-    return fused
+    return True
 
 
-def _chunked(context: Any, jaxpr: jex.ClosedJaxpr, options: Options, kernels: bool) -> jex.ClosedJaxpr:
-    if options.scope.max_intermediate_bytes is None:
-        return jaxpr
-    chunking = Chunking(options, jax_internals.lowered_device_count(context), kernels)
-    chunked: jex.ClosedJaxpr = chunking.apply(jaxpr)
-    chunking.findings.warn(options.strict)
-    return chunked
+def _rewritten(context: Any, operands: Sequence[Any], written: jex.ClosedJaxpr, options: Options) -> jex.ClosedJaxpr:
+    """`written` itself, unless it gains kernels or chunks."""
+    kernels = _takes_kernels(context, options)
+    if not kernels and options.scope.max_intermediate_bytes is None:
+        return written
+    backend = options.backend()
+    devices = jax_internals.lowered_device_count(context)
+    front_end = JaxprFrontEnd(options, backend, devices, jaxlib_internals.donated_arguments(operands))
+    jaxpr, plan = compile_program(written.jaxpr, front_end, backend.settings, kernels)
+    plan.chunking.warn(options.strict)
+    if not plan.fusions and not plan.chunking.chunked:
+        return written
+    # Once JAX has begun to lower a jaxpr, there is no way back. JAX lowers some that its checker refuses.
+    if (error := _type_error(jaxpr)) and not _type_error(written.jaxpr):
+        backend.settings.faults.report(error, "the program was rewritten wrongly")
+        return written
+    return jex.ClosedJaxpr(jaxpr, written.consts)
+
+
+def _type_error(jaxpr: jex.Jaxpr) -> Exception | None:
+    try:
+        jex.check_jaxpr(jaxpr)
+    except Exception as error:
+        return error
+    # The checker leaves out some bodies. That of a `shard_map` can be checked only under its mesh.
+    outer = (equation for equation in jaxpr.eqns if is_open(equation) and equation.primitive.name != "shard_map")
+    return next(filter(None, (_type_error(body) for equation in outer for body in bodies_of(equation))), None)
 
 
 def _lower(context: Any, *operands: Any, call_jaxpr: jex.ClosedJaxpr, options: Options, **_: Any) -> Any:
-    evaluate = jex.jaxpr_as_fun(_fused_for(context, operands, call_jaxpr, options))
+    evaluate = jex.jaxpr_as_fun(_rewritten(context, operands, call_jaxpr, options))
     return mlir.lower_fun(evaluate, multiple_results=True)(context, *operands)
 
 

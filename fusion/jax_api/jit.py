@@ -8,12 +8,12 @@ from typing import Any
 import jax
 
 from fusion.compat import jax_internals
-from fusion.jax_api.chunks.chunking import Chunking
+from fusion.jax_api.front_end import JaxprFrontEnd
 from fusion.jax_api.fused_call import fused_call_p
 from fusion.jax_api.options import Options
-from fusion.jax_api.substitute import Substitution
 from fusion.match.matcher import Scope
 from fusion.passes.chunks.limit import parse_limit
+from fusion.plan.pipeline import compile_program
 from fusion.report.report import Report, report_of
 from fusion.target.devices import Device, as_device
 
@@ -41,7 +41,7 @@ def jit(
         device: the GPU to compile for, such as "h100". The default is the attached one, else sm_90.
         fast_math: allow an approximate tanh.
         interpret: run the kernels in Triton's interpreter, on any platform. Slow; for checking values.
-        strict: raise if a kernel does not compile, the GPU is unknown or the limit is not met. The default is to warn.
+        strict: raise if the compiler fails, the GPU is unknown or the limit is not met. The default is to warn.
         attention: fuse a softmax with the dots on both sides of it, which moves a rounding.
         convolutions: fuse channels-last convolutions with their epilogues, in place of the vendor's library.
         max_intermediate_bytes: compute larger values, such as logits, in a loop over chunks of rows. Takes "1GiB" too.
@@ -61,7 +61,7 @@ def jit(
 
     @functools.wraps(fn, updated=())
     def carried(*args: Any, **kwargs: Any) -> Any:
-        if jax.config.values["jax_disable_jit"]:
+        if jax.config.values["jax_disable_jit"] or jax_internals.is_searching_for_nan():
             return fn(*args, **kwargs)
         structures = []
 
@@ -79,11 +79,10 @@ def jit(
     def explain(*args: Any, **kwargs: Any) -> Report:
         options.check_attached_gpu()
         traced = jax.jit(fn, **jax_jit_options).trace(*args, **kwargs).jaxpr
-        devices = _device_count((args, kwargs, jax_jit_options))
-        chunking, substitution = Chunking(options, devices, kernels=True), Substitution(options, devices)
-        substitution.apply(chunking.apply(traced))
-        substitution.plan.chunking = chunking.findings
-        return report_of(substitution.plan)
+        backend = options.backend()
+        front_end = JaxprFrontEnd(options, backend, _device_count((args, kwargs, jax_jit_options)), explains=True)
+        _, plan = compile_program(traced.jaxpr, front_end, backend.settings)
+        return report_of(plan)
 
     jitted: Any = jax.jit(carried, **jax_jit_options)
     jitted.explain = explain

@@ -1,7 +1,6 @@
 """The primitive that runs a region on one device: as custom calls, in the interpreter, or as XLA operations."""
 
 import threading
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -18,8 +17,6 @@ from fusion.compat import triton_internals
 from fusion.compat.arrays import Array, numpy_dtype
 from fusion.emit.emitter import emit_kernel
 from fusion.emit.kernel import Kernel
-from fusion.hlo.errors import FusionError
-from fusion.hlo.ir import post_order
 from fusion.jax_api.evaluate import evaluate
 from fusion.jax_api.in_place import overwritten_operands
 from fusion.jax_api.options import Backend
@@ -33,7 +30,7 @@ from fusion.target.devices import Device
 Reusable = tuple[tuple[int, int], ...]  # (operand, result): XLA needs no copy if the result takes that buffer
 
 _EMITTING = threading.Lock()
-# The kernels of each lowering that did not compile. Each is tried once, and warned about once.
+# The kernels of each lowering that did not compile. Each is tried once.
 _FAILED: WeakKeyDictionary[Backend, set[CanonicalRegion]] = WeakKeyDictionary()
 
 
@@ -108,20 +105,10 @@ def _lower(context: Any, *operands: Any, call: KernelCall) -> Any:
         except Exception as error:  # Triton's stages and LLVM share no narrower class
             place = f" at {call.source}" if call.source else ""
             problem = f"the {call.form.pattern} kernel{place} did not compile for {backend.device}"
-            cause = _root_cause(error)
-            if backend.strict:
-                raise FusionError(f"{problem}: {cause}") from error
+            backend.settings.faults.report(error, problem)
             failed.add(call.form)
-            warnings.warn(f"fusion.jit: {problem}, so XLA runs it: {cause}", RuntimeWarning, stacklevel=1)
     body = call.form.region.body
     return mlir.lower_fun(lambda *arrays: evaluate(body, arrays), multiple_results=True)(context, *operands)
-
-
-def _root_cause(error: BaseException) -> str:
-    """Triton wraps an error once for each function that it passes through, and keeps the message innermost."""
-    chain = post_order([error], lambda each: [each.__cause__] if each.__cause__ else [])
-    cause = next(each for each in chain if type(each).__name__ != "JaxStackTraceBeforeTransformation")
-    return f"{type(cause).__name__}: {cause}"
 
 
 def _result_types(*operands: Any, call: KernelCall) -> list[Any]:

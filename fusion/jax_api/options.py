@@ -6,6 +6,7 @@ from functools import cache
 
 from fusion.hlo.errors import FusionError
 from fusion.match.matcher import Scope
+from fusion.plan.faults import Faults
 from fusion.plan.settings import Settings
 from fusion.runtime import gpu
 from fusion.target.devices import Device, as_device
@@ -17,7 +18,6 @@ class Backend:
 
     settings: Settings
     interpreted: bool
-    strict: bool
 
     @property
     def device(self) -> Device:
@@ -58,7 +58,7 @@ class Options:
         _warn_once(f"fusion.jit: {problem}. {outcome}.")
 
     def backend(self) -> Backend:
-        return Backend(Settings(self.target(), self.scope), self.interpret, self.strict)
+        return Backend(Settings(self.target(), self.scope, faults=Faults(self.strict)), self.interpret)
 
 
 @cache

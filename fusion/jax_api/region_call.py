@@ -14,6 +14,7 @@ from jax.interpreters import mlir
 
 from fusion.compat import jax_internals, jaxlib_internals
 from fusion.jax_api.automatic_mesh import run_on_automatic_mesh
+from fusion.jax_api.evaluate import evaluate
 from fusion.jax_api.explicit_mesh import reshaped, run_on_explicit_mesh, shard_of
 from fusion.jax_api.kernel_call import Reusable, kernel_of, run_region
 from fusion.jax_api.options import Backend
@@ -88,6 +89,26 @@ class RegionCall:
             results = self.run_kernel(region, operands)
         return [results[index] for index in self.result_indices]
 
+    def without_kernels(self, *operands: jax.Array) -> list[jax.Array]:
+        """The same outputs from operations that XLA partitions by itself."""
+
+        def run(*arrays: jax.Array) -> list[jax.Array]:
+            results = evaluate(self.fusion.region.body, arrays)
+            return [results[index] for index in self.result_indices]
+
+        if self.route is not Route.EXPLICIT:
+            return run(*operands)
+        with jax.sharding.use_abstract_mesh(self.mesh):
+            shardings = [aval.sharding.spec for aval in self.output_avals]
+            automatic: Any = jax.sharding.auto_axes(run, axes=self.mesh.explicit_axes, out_sharding=shardings)
+            return list(automatic(*operands))
+
+    def report(self, error: Exception) -> None:
+        """The caller then leaves the region to XLA."""
+        place = f" at {self._source}" if self._source else ""
+        problem = f"the {self.fusion.pattern} kernel{place} did not compile for {self.device}"
+        self.backend.settings.faults.report(error, problem)
+
     def as_compiled(self, operand_types: Sequence[Any]) -> Fusion:
         """The fusion with the schedule that a device runs, as far as that is known before XLA's compile."""
         fusion = self.fusion
@@ -95,20 +116,29 @@ class RegionCall:
             return replace(fusion, notes=(*fusion.notes, _FOR_THE_WHOLE_ARRAY))
         if self.route is not Route.EXPLICIT:
             return fusion
-        shard = shard_of(fusion.region, [*operand_types, *self._result_types], self)
-        schedules = [self.backend.settings.schedule(stage.region) for stage in shard.stages]
+        try:
+            shard = shard_of(fusion.region, [*operand_types, *self._result_types], self)
+            schedules = [self.backend.settings.schedule(stage.region) for stage in shard.stages]
+            costs = list(map(kernel_cost, schedules))
+        except Exception as error:
+            self.report(error)
+            schedules = []
         if not schedules:
             return replace(fusion, saving=0, notes=(*fusion.notes, _NO_KERNEL))
         if len(schedules) == 1:
             return replace(fusion, schedule=schedules[0])
         note = _IN_STAGES.format(count=len(schedules), kinds=", ".join(each.kind.value for each in schedules))
-        cost = KernelCost(*(shard.count * sum(each) for each in zip(*map(kernel_cost, schedules), strict=True)))
+        cost = KernelCost(*(shard.count * sum(each) for each in zip(*costs, strict=True)))
         saving = fusion.saving + fusion.cost.crossing - cost.crossing
         return replace(fusion, schedule=schedules[0], cost=cost, saving=saving, notes=(*fusion.notes, note))
 
     @property
     def device(self) -> Device:
         return self.backend.device
+
+    @property
+    def _source(self) -> str | None:
+        return next((i.source for i in self.fusion.match.reductions or self.fusion.match.covered if i.source), None)
 
     @property
     def _result_types(self) -> list[Any]:
@@ -123,24 +153,36 @@ class RegionCall:
 
     def run_kernel(self, region: Region, operands: Sequence[jax.Array], kept: Collection[str] = ()) -> list[jax.Array]:
         """`region` is the fusion's own or a stage of a shard's, whose values have the same names."""
-        source = next((i.source for i in self.fusion.match.reductions or self.fusion.match.covered if i.source), None)
-        parameters, results = self.fusion.region.body.parameters, self.fusion.region.body.results
+        parameters = self.fusion.region.body.parameters
+        results = self.fusion.region.body.results
         allowed = {(parameters[operand].name, results[result].name) for operand, result in self.reusable}
         pairs = product(enumerate(region.body.parameters), enumerate(region.body.results))
         reusable = tuple((i, j) for (i, x), (j, y) in pairs if (x.name, y.name) in allowed and x.name not in kept)
-        schedule = self.fusion.schedule if region is self.fusion.region else self.backend.settings.schedule(region)
-        return run_region(self.fusion.pattern, schedule, operands, reusable, self.backend, source)
+        try:
+            schedule = self.fusion.schedule if region is self.fusion.region else self.backend.settings.schedule(region)
+        except Exception as error:
+            self.report(error)
+            return evaluate(region.body, operands)
+        return run_region(self.fusion.pattern, schedule, operands, reusable, self.backend, self._source)
 
 
 def _lower(context: Any, *operands: Any, call: RegionCall) -> Any:
+    try:
+        return _lower_on_its_route(context, operands, call)
+    except Exception as error:
+        call.report(error)
+    return mlir.lower_fun(call.without_kernels, multiple_results=True)(context, *operands)
+
+
+def _lower_on_its_route(context: Any, operands: Sequence[Any], call: RegionCall) -> Any:
     if call.route is not Route.AUTOMATIC:
         return mlir.lower_fun(call, multiple_results=True)(context, *operands)
-    results = mlir.lower_fun(call, multiple_results=True)(jax_internals.with_devices(context), *operands)
     # The module holds only the address of the callback, which JAX's persistent cache can be told to ignore.
     # Without this mark, two programs that differ only inside a region would then share a cache entry.
     schedule = call.fusion.schedule
     form, numbers = canonical(call.fusion.pattern, schedule.region)
     identity = (kernel_of(form, schedule.tiling, schedule.device).source, numbers, call.reusable, schedule.device)
+    results = mlir.lower_fun(call, multiple_results=True)(jax_internals.with_devices(context), *operands)
     for result in results:
         jaxlib_internals.mark(result, "fusion.kernel", hashlib.sha256(repr(identity).encode()).hexdigest())
     return results

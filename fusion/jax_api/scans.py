@@ -7,8 +7,8 @@ from typing import Any
 import jax.extend.core as jex
 
 from fusion.compat import jax_internals
-from fusion.jax_api.flatten import Atom, flatten
-from fusion.jax_api.options import Options
+from fusion.jax_api.bodies import opened
+from fusion.jax_api.flatten import Atom
 from fusion.jax_api.translate import opcode_of_primitive, shape_of
 from fusion.passes.loops.graph import Block, Boundary, Input, Kind, Operation, Output, Role, Value
 from fusion.passes.loops.localize import localize
@@ -17,20 +17,18 @@ _KINDS = {"remat2": Kind.CALL, "scan": Kind.LOOP}
 _ORDER = list(Role)  # of a scan's operands and results
 
 
-def localize_scores(
-    jaxpr: jex.Jaxpr, options: Options, unfused: Callable[[jex.Jaxpr], Container[jex.Var]]
-) -> jex.Jaxpr:
+def localize_scores(jaxpr: jex.Jaxpr, unfused: Callable[[jex.Jaxpr], Container[jex.Var]]) -> jex.Jaxpr:
     """Takes a flat jaxpr and gives one: the same object, if there is nothing to move.
 
     It sees through scans and checkpoints at any depth. Other bodies, such as a `cond`'s, need a call of their own.
     """
-    if not options.scope.attention or not any(equation.primitive.name in _KINDS for equation in jaxpr.eqns):
+    if not any(equation.primitive.name in _KINDS for equation in jaxpr.eqns):
         return jaxpr
     inputs = {variable: _value(variable) for variable in [*jaxpr.constvars, *jaxpr.invars]}
 
     def read(jaxpr: jex.Jaxpr) -> Block:
         program = Block()
-        program.results = _read(jaxpr, program, dict(inputs), options)
+        program.results = _read(jaxpr, program, dict(inputs))
         return program
 
     def write(program: Block, like: jex.Jaxpr) -> jex.Jaxpr:
@@ -41,7 +39,7 @@ def localize_scores(
     return localize(jaxpr, read, write, unfused)
 
 
-def _read(jaxpr: jex.Jaxpr, block: Block, values: dict[jex.Var, Value], options: Options) -> list[Value]:
+def _read(jaxpr: jex.Jaxpr, block: Block, values: dict[jex.Var, Value]) -> list[Value]:
     """Fills `block`, and returns the jaxpr's outputs."""
 
     def read(atom: Atom) -> Value:
@@ -54,7 +52,7 @@ def _read(jaxpr: jex.Jaxpr, block: Block, values: dict[jex.Var, Value], options:
         operands, results = [read(atom) for atom in equation.invars], [_value(v) for v in equation.outvars]
         values.update(zip(equation.outvars, results, strict=True))
         if _is_boundary(equation):
-            _read_boundary(equation, block, operands, results, options)
+            _read_boundary(equation, block, operands, results)
             continue
         is_plain = all(value.shape.is_array for value in (*operands, *results))
         is_movable = is_plain and not equation.effects and not jax_internals.is_placed(equation)
@@ -76,10 +74,9 @@ def _is_boundary(equation: jex.JaxprEqn) -> bool:
     )
 
 
-def _read_boundary(
-    equation: jex.JaxprEqn, block: Block, operands: list[Value], results: list[Value], options: Options
-) -> None:
-    body, kind = flatten(_body_of(equation), options), _KINDS[equation.primitive.name]
+def _read_boundary(equation: jex.JaxprEqn, block: Block, operands: list[Value], results: list[Value]) -> None:
+    body = _body_of(equation)
+    kind = _KINDS[equation.primitive.name]
     boundary = Boundary(kind, block, equation, equation.params.get("length", 0))
     whole, carried = jax_internals.scan_operand_counts(equation) if kind is Kind.LOOP else (len(operands), 0)
     roles = [Role.WHOLE] * whole + [Role.CARRIED] * carried + [Role.STACKED] * (len(operands) - whole - carried)
@@ -88,7 +85,7 @@ def _read_boundary(
         for role, operand, variable in zip(roles, operands, body.invars, strict=True)
     }
     roles = [Role.CARRIED] * carried + [Role.STACKED if kind is Kind.LOOP else Role.WHOLE] * (len(results) - carried)
-    for role, inner, outer in zip(roles, _read(body, boundary.body, values, options), results, strict=True):
+    for role, inner, outer in zip(roles, _read(body, boundary.body, values), results, strict=True):
         boundary.add_output(role, inner, outer)
 
 
@@ -146,8 +143,7 @@ def _variable(crossing: Input | Output, other_side: Atom, boundary: Boundary) ->
 
 
 def _body_of(equation: jex.JaxprEqn) -> jex.Jaxpr:
-    body: jex.Jaxpr = getattr(equation.params["jaxpr"], "jaxpr", equation.params["jaxpr"])
-    return body
+    return opened(equation.params["jaxpr"])
 
 
 def _value(atom: Atom) -> Value:

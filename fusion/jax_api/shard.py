@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from fusion.hlo import dtypes
 from fusion.hlo.ir import Instruction, post_order
 from fusion.hlo.reducers import combiner_of
 from fusion.jax_api.evaluate import fold_locally, reduce_with, value_of
@@ -31,6 +32,9 @@ class Launcher(Protocol):
     def run_kernel(self, region: Region, operands: Sequence[jax.Array], kept: Collection[str]) -> list[jax.Array]:
         """`kept` names the operands that a later kernel reads."""
 
+    def report(self, error: Exception) -> None:
+        """Takes an error of ours, after which XLA runs the region."""
+
 
 class Shard:
     """Takes a region and a division of its factors, and computes one device's share of the results.
@@ -40,9 +44,17 @@ class Shard:
     """
 
     def __init__(self, region: Region, factors: Factors, division: Division, launcher: Launcher) -> None:
-        self._whole, self._factors, self._division, self._launcher = region, factors, division, launcher
+        self._whole = region
+        self._factors = factors
+        self._division = division
+        self._launcher = launcher
         self._local = LocalRegion(region, factors, division)
-        self._region, self._cut = self._local.region, Stages(self._local, launcher.device)
+        self._region = self._local.region
+        try:
+            self._cut = Stages(self._local, launcher.device)
+        except Exception as error:
+            launcher.report(error)
+            self._cut = Stages(self._local, None)
         self.stages = self._cut.kernels  # none if XLA's operations have to run in their place
         self.count = math.prod(division.counts.values())  # of different shards
         self._values: dict[Instruction, jax.Array] = {}
@@ -111,12 +123,11 @@ class Shard:
         return _from_rows(jnp.where(jnp.isfinite(own_max), relative * term, term), total, self._region.map_of(total))
 
     def _first_position(self, position: Instruction, extremum: Instruction) -> jax.Array:
-        """Among the shards that hold the row's extremum. A NaN wins, although an all-reduce of maxima may drop it."""
-        own, index = self._partials[extremum], self._partials[position]
-        limits = np.iinfo(index.dtype)
-        candidates = jnp.where(own == self._values[extremum], index, limits.max)
-        first = self._combined(position, jnp.where(jnp.isnan(own), index + limits.min, candidates))
-        return first & limits.max
+        """Among the shards that hold the row's extremum. A NaN wins."""
+        own = self._partials[extremum]
+        index = self._partials[position]
+        holds_it = (own == self._values[extremum]) | jnp.isnan(own)
+        return self._combined(position, jnp.where(holds_it, index, np.array(np.iinfo(index.dtype).max, index.dtype)))
 
     def _picked(self, total: Instruction, column: Instruction) -> jax.Array:
         """A column of another shard is clipped into this one, where the summand is zero."""
@@ -127,7 +138,9 @@ class Shard:
     def _combined(self, value: Instruction, partial: jax.Array) -> jax.Array:
         combiner, peers = combiner_of(value), self._division.peers(self._local.spanning[value.name])
         whole: jax.Array
-        if collective := _ALL_REDUCES.get(combiner):
+        if combiner in ("maximum", "minimum") and value.shape.dtype in dtypes.FLOATS:
+            whole = _extremum_over_devices(combiner, partial, peers)
+        elif collective := _ALL_REDUCES.get(combiner):
             whole = collective(partial, **peers)
         elif value.shape.dtype == "pred":
             count = _ALL_REDUCES["add"]((~partial if combiner == "and" else partial).astype(np.int32), **peers)
@@ -146,6 +159,20 @@ class Shard:
             edge = digit.stride
         ordered = array.reshape([digit.size for digit in digits]).transpose(order).reshape(*sizes, -1)
         return jnp.tile(ordered, [*repeats, 1]).reshape(self._region.space.rows, -1)
+
+
+def _extremum_over_devices(combiner: str, own: jax.Array, peers: Mapping[str, Any]) -> jax.Array:
+    """An all-reduce of floats may drop a NaN. So they travel as integers in the same order, where a NaN wins."""
+    wide = own if own.dtype == np.float64 else own.astype(np.float32)
+    limits = np.iinfo(f"int{8 * wide.dtype.itemsize}")
+
+    def flipped(bits: jax.Array) -> jax.Array:
+        """Negative floats count downwards."""
+        return jnp.where(bits < 0, bits ^ limits.max, bits)
+
+    winner = limits.max if combiner == "maximum" else limits.min  # each is a NaN, once it is flipped back
+    keys = jnp.where(jnp.isnan(wide), winner, flipped(lax.bitcast_convert_type(wide, limits.dtype)))
+    return lax.bitcast_convert_type(flipped(_ALL_REDUCES[combiner](keys, **peers)), wide.dtype).astype(own.dtype)
 
 
 def _from_rows(array: jax.Array, value: Instruction, axis_map: AxisMap) -> jax.Array:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
-from fusion.hlo import dtypes, reducers
+from fusion.hlo import reducers
 from fusion.hlo.builder import Builder
 from fusion.hlo.ir import Instruction, past_views, post_order
 from fusion.hlo.literals import format_scalar
@@ -41,7 +41,8 @@ class Stages:
     second takes those of the whole row and gives the probabilities. A region in which nothing waits has one.
     """
 
-    def __init__(self, local: LocalRegion, device: Device) -> None:
+    def __init__(self, local: LocalRegion, device: Device | None) -> None:
+        """With no device there are no kernels."""
         region = self._region = local.region
         self._by_name = {value.name: value for value in region.body.instructions}
         self._spanning = [self._by_name[name] for name in local.spanning]
@@ -49,7 +50,7 @@ class Stages:
         self.picks: dict[Instruction, Instruction] = {}  # with the column, for the sums that are zero in all others
         self.positions: dict[Instruction, Instruction] = {}  # each argmax, with the max that it finds in the shard
         self.kernels: list[Stage] = []
-        if not self._can_be_cut(local):
+        if not device or not self._can_be_cut(local):
             return
         if self._spanning and not region.contractions:
             for form in LoopPlan(local.with_padding, device, online=True).reductions.values():
@@ -78,7 +79,7 @@ class Stages:
             return
         if isinstance(form, Pick):
             self.picks[reduce] = self._by_name[form.column.name]
-        elif isinstance(form, ArgExtremum) and reduce.shape.dtype in dtypes.SIGNED:
+        elif isinstance(form, ArgExtremum):
             self.positions[reduce] = self._by_name[form.extremum.name]
         # Only for these does rescaling keep every digit, infinity and NaN. Any other sum waits for its statistics.
         elif (

@@ -1,7 +1,7 @@
 """A jaxpr with each region replaced by a kernel call. Every other equation stays as it was."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,14 +11,14 @@ import jax.extend.core as jex
 from fusion.compat import jax_internals
 from fusion.compat.arrays import numpy_dtype
 from fusion.hlo.ir import post_order
+from fusion.jax_api.bodies import is_open, with_bodies
 from fusion.jax_api.closed_bodies import record_closed_bodies
-from fusion.jax_api.flatten import Atom, flatten
+from fusion.jax_api.flatten import Atom
 from fusion.jax_api.liveness import Liveness
-from fusion.jax_api.options import Options
+from fusion.jax_api.options import Backend
 from fusion.jax_api.region_call import RegionCall, Route, region_p, route_for
-from fusion.jax_api.scans import localize_scores
 from fusion.jax_api.storage_order import with_storage_orders
-from fusion.jax_api.translate import Translation, shape_of
+from fusion.jax_api.translate import Translation
 from fusion.match.candidate import Candidate
 from fusion.match.remarks import Obstacle, RemarkCode
 from fusion.passes.removals import removed_by_simplify
@@ -26,59 +26,52 @@ from fusion.passes.simplify import simplify_computation
 from fusion.plan.plan import Fusion
 from fusion.plan.planner import Planner
 
-# Their jaxprs run as ordinary device code. Those of a custom reducer or a Pallas kernel do not.
-_WITH_BODIES = ("cond", "jit", "remat2", "scan", "shard_map", "while")
 _NO_ROUTE = Obstacle(
     RemarkCode.ANNOTATED, "JAX cannot run a kernel per shard on this mesh, so XLA partitions it as written"
 )
 
 
 class Substitution:
-    """Takes a jaxpr, and gives one with a `fusion_region` equation for each fusion. `plan` records the decisions.
+    """Takes a flat jaxpr, and gives one with a `fusion_region` equation for each fusion that the planner commits.
 
     It translates the jaxpr to a computation, on which the same planner runs as on HLO text. An instruction has the
     name by which its variables are found again.
     """
 
-    def __init__(self, options: Options, devices: int | None) -> None:
+    def __init__(self, planner: Planner, backend: Backend, devices: int | None) -> None:
         """`devices` is how many the program runs on; None before lowering."""
-        self._options, self._backend, self._devices = options, options.backend(), devices
-        self._planner = Planner(self._backend.settings)
-        self.plan = self._planner.plan
+        self._planner = planner
+        self._plan = planner.plan
+        self._backend = backend
+        self._devices = devices
         self._runs = 1  # of the jaxpr at hand, in one run of the program
 
-    def apply(self, closed: Any, donated: Collection[int] | None = None) -> Any:
-        """Takes an open or a closed jaxpr, and returns the same object if nothing in it fuses.
+    def apply(self, jaxpr: jex.Jaxpr, donated: Collection[int] | None = None) -> jex.Jaxpr:
+        """Returns the same object if nothing in it fuses.
 
         `donated` are the numbers of the donated inputs, if the jaxpr is the whole program.
         """
-        before = len(self.plan.fusions)
-        original = getattr(closed, "jaxpr", closed)
-        jaxpr = self.prepared(original)
+        before = len(self._plan.fusions)
         equations = self._with_kernels(jaxpr, [self._within(equation) for equation in jaxpr.eqns])
-        if len(self.plan.fusions) == before:
-            return closed
+        if len(self._plan.fusions) == before:
+            return jaxpr
         fused = jax_internals.without_dead_code(jaxpr.replace(eqns=equations))
-        fused = _with_buffer_reuse(with_storage_orders(fused), donated)
+        try:
+            fused = _with_buffer_reuse(with_storage_orders(fused), donated)
+        except Exception as error:
+            self._backend.settings.faults.report(error, "buffers could not be planned", "kernels write new ones")
         self._record_compiled_schedules(fused)
-        return fused if original is closed else jex.ClosedJaxpr(fused, closed.consts)
+        return fused
 
-    def prepared(self, jaxpr: jex.Jaxpr) -> jex.Jaxpr:
-        """Flat, and after the loop rewrites that let attention fuse."""
-        flat = flatten(jaxpr, self._options)
-        localized = localize_scores(flat, self._options, self._unfused)
-        self.plan.loop_state_removed += self._runs * (_loop_state(flat) - _loop_state(localized))
-        return localized
-
-    def _unfused(self, jaxpr: jex.Jaxpr) -> set[jex.Var]:
-        """The variables that XLA would still compute. Nothing is recorded."""
-        equations = Substitution(self._options, self._devices)._with_kernels(jaxpr, jaxpr.eqns)
+    def unfused(self, jaxpr: jex.Jaxpr) -> set[jex.Var]:
+        """The variables that XLA would still compute."""
+        equations = self._with_kernels(jaxpr, jaxpr.eqns)
         remaining = jax_internals.without_dead_code(jaxpr.replace(eqns=equations)).eqns
         return {variable for each in remaining if each.primitive is not region_p for variable in each.outvars}
 
     def _within(self, equation: jex.JaxprEqn) -> jex.JaxprEqn:
-        if equation.primitive.name not in _WITH_BODIES or jax_internals.is_placed(equation):
-            record_closed_bodies(self.plan, equation)
+        if not is_open(equation):
+            record_closed_bodies(self._plan, equation)
         outer = self._runs
         self._runs *= equation.params["length"] if _is_counted(equation) else 1
         fused = with_bodies(equation, self.apply)
@@ -88,7 +81,7 @@ class Substitution:
     def _with_kernels(self, jaxpr: jex.Jaxpr, equations: list[jex.JaxprEqn]) -> list[jex.JaxprEqn]:
         translation = Translation(jaxpr, partitioned=(self._devices or 1) > 1)
         computation, survivors = simplify_computation(translation.computation)
-        self.plan.removed += removed_by_simplify(computation, survivors)
+        self._plan.removed += removed_by_simplify(computation, survivors)
         atoms: defaultdict[str, list[Atom]] = defaultdict(list)  # all that have an instruction's value
         for atom, instruction in translation.atoms:
             atoms[survivors[instruction].name].append(atom)
@@ -139,26 +132,7 @@ class Substitution:
         kernels = (equation for equation in jaxpr.eqns if equation.primitive is region_p)
         compiled = [each.params["call"].as_compiled([atom.aval for atom in each.invars]) for each in kernels]
         by_name = {fusion.name: fusion for fusion in compiled}
-        self.plan.fusions[:] = [by_name.get(fusion.name, fusion) for fusion in self.plan.fusions]
-
-
-def with_bodies(equation: jex.JaxprEqn, rewrite: Callable[[Any], Any]) -> jex.JaxprEqn:
-    """The equation with each of its jaxprs rewritten."""
-    if equation.primitive.name not in _WITH_BODIES or jax_internals.is_placed(equation):
-        return equation
-
-    def visit(value: Any) -> Any:
-        if type(value) is tuple:
-            return tuple(map(visit, value))
-        return rewrite(value) if isinstance(value, jex.Jaxpr | jex.ClosedJaxpr) else value
-
-    fused: jex.JaxprEqn = equation.replace(params={key: visit(value) for key, value in equation.params.items()})
-    return fused
-
-
-def _loop_state(jaxpr: jex.Jaxpr) -> int:
-    scans = (equation for equation in jaxpr.eqns if equation.primitive.name == "scan")
-    return sum(shape_of(atom.aval).bytes for scan in scans for atom in (*scan.invars, *scan.outvars))
+        self._plan.fusions[:] = [by_name.get(fusion.name, fusion) for fusion in self._plan.fusions]
 
 
 def _is_counted(equation: jex.JaxprEqn) -> bool:

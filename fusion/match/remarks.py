@@ -27,6 +27,7 @@ class RemarkCode(StrEnum):
     CUMULATIVE = "cumulative"
     LARGE_HEAD = "large-head"
     NOT_PROFITABLE = "not-profitable"
+    COMPILER_ERROR = "compiler-error"
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,23 +1,19 @@
-"""The passes, in order."""
+"""The passes, in order, for HLO text and for `fusion.jit` alike."""
 
 from collections.abc import Sequence
+from functools import partial
+from typing import Protocol, TypeVar
 
 from fusion.hlo.errors import FusionError
-from fusion.hlo.ir import Computation, Instruction
+from fusion.hlo.ir import Computation
 from fusion.hlo.module import Module
-from fusion.hlo.optimized import is_optimized
+from fusion.hlo.reducing import reduces
 from fusion.match.matcher import DEFAULT_SCOPE, Scope
-from fusion.passes.batch_norm import expand_batch_norms
-from fusion.passes.chunks.findings import Findings
-from fusion.passes.chunks.hlo_loops import chunk_module
+from fusion.match.remarks import Missed
 from fusion.passes.chunks.limit import parse_limit
 from fusion.passes.chunks.rewrite import Chunker
 from fusion.passes.float_normalization import float_normalization
-from fusion.passes.inline import inline
-from fusion.passes.loops.localize import localize_scores
-from fusion.passes.removals import Removed
-from fusion.passes.simplify import simplify, simplify_computation
-from fusion.plan.fuse import fuse
+from fusion.plan.hlo_front_end import HloFrontEnd
 from fusion.plan.kernel_types import stays_narrow
 from fusion.plan.memory import stored_values
 from fusion.plan.plan import FusionPlan
@@ -27,6 +23,71 @@ from fusion.schedule.tiling import Kind
 from fusion.target.devices import Device, as_device
 
 PASSES = ("inline", "simplify", "float_normalization", "fuse")
+
+Program = TypeVar("Program")  # a module or a jaxpr
+
+
+class FrontEnd(Protocol[Program]):
+    """The stages for one form of program. Each takes all of it, with its loops' bodies, and changes no input."""
+
+    def flattened(self, program: Program, plan: FusionPlan) -> Program:
+        """With its calls inlined."""
+
+    def localized(self, program: Program, plan: FusionPlan) -> Program:
+        """After the loop rewrites, wherever they let attention fuse."""
+
+    def loop_state(self, program: Program) -> int:
+        """The bytes that its outermost loops take and give."""
+
+    def chunked(self, program: Program, chunker: Chunker) -> Program:
+        """With a loop over chunks around each value above the limit."""
+
+    def fused(self, program: Program, planner: Planner) -> Program:
+        """With a kernel in place of each region that the planner commits."""
+
+    def computations(self, program: Program) -> list[Computation]:
+        """As it was written."""
+
+
+def compile_program(
+    program: Program, front_end: FrontEnd[Program], settings: Settings, kernels: bool = True
+) -> tuple[Program, FusionPlan]:
+    """The rewritten program, and what was decided. An error in a stage costs the kernels, and then the chunks."""
+    try:
+        return _run_stages(program, front_end, settings, kernels)
+    except Exception as error:
+        obstacle = settings.faults.report(error, "the program could not be rewritten")
+    rewritten = program
+    plan = FusionPlan(settings)
+    try:
+        plan.computations = front_end.computations(program)
+        plan.missed = [Missed(each, obstacle) for c in plan.computations for each in c.instructions if reduces(each)]
+    except Exception as error:
+        settings.faults.report(error, "the program could not be read")
+    if kernels and settings.scope.max_intermediate_bytes:  # without its chunks it may not fit in memory
+        rewritten, without_kernels = compile_program(program, front_end, settings, kernels=False)
+        plan.chunking = without_kernels.chunking
+    return rewritten, plan
+
+
+def _run_stages(
+    program: Program, front_end: FrontEnd[Program], settings: Settings, kernels: bool
+) -> tuple[Program, FusionPlan]:
+    planner = Planner(settings)
+    plan = planner.plan
+    program = front_end.flattened(program, plan)
+    # Before chunking, because the scores of attention that fuses are no longer stacked by a loop.
+    if kernels and settings.scope.attention:
+        localized = front_end.localized(program, plan)
+        plan.loop_state_removed = front_end.loop_state(program) - front_end.loop_state(localized)
+        program = localized
+    # Without our kernels more values reach memory, and the chunks are smaller.
+    plan.chunking.limit = settings.scope.max_intermediate_bytes
+    stored = partial(stored_values, settings=settings if kernels else None)
+    program = front_end.chunked(program, Chunker(plan.chunking, stored))
+    if kernels:
+        program = front_end.fused(program, planner)
+    return program, plan
 
 
 def rewrite(
@@ -53,59 +114,24 @@ def run_passes(module: Module, device: Device, passes: Sequence[str] = PASSES, s
     """
     if unknown := [name for name in passes if name not in PASSES]:
         raise FusionError(f"unknown pass {unknown[0]!r}; the passes are {', '.join(PASSES)}")
-    normalizes, findings = "float_normalization" in passes, Findings(scope.max_intermediate_bytes)
-    if "fuse" in passes:
-        planner, prepared = Planner(Settings(device, scope, normalizes)), _prepared(module, passes, open_fusions=True)
-        prepared = _chunked(_localized(prepared, planner.settings), planner.settings, findings)
-        findings.warn()
-        fused = fuse(prepared, planner.add_module(prepared))
+    normalizes = "float_normalization" in passes
+    fuses = "fuse" in passes
+    settings = Settings(device, scope, normalizes)
+    rewritten, plan = compile_program(module, HloFrontEnd(passes, opens_fusions=fuses), settings, kernels=fuses)
+    plan.chunking.warn()
+    if fuses and plan.optimized and not plan.fusions and not plan.chunking.chunked:
         # XLA's own fusions are given up only for something in return.
-        gains = planner.plan.fusions or findings.chunked
-        return fused if gains or not is_optimized(module) else _prepared(module, passes, open_fusions=False)
-    module = _chunked(_prepared(module, passes, open_fusions=False), None, findings)
-    findings.warn()
-    return float_normalization(module, lambda i: stays_narrow(i, device)) if normalizes else module
+        return HloFrontEnd(passes, opens_fusions=False).flattened(module, plan)
+    if normalizes and not fuses:
+        return float_normalization(rewritten, lambda instruction: stays_narrow(instruction, device))
+    return rewritten
 
 
 def plan_module(
     module: Module, device: Device, forced_kind: Kind | None = None, scope: Scope = DEFAULT_SCOPE
 ) -> FusionPlan:
-    """The fusions that `rewrite` makes, without making them."""
-    planner = Planner(Settings(device, scope, forced_kind=forced_kind))
-    planner.plan.optimized = is_optimized(module)
-    planner.plan.chunking.limit = scope.max_intermediate_bytes
-    prepared = _prepared(module, PASSES, open_fusions=True, removed=planner.plan.removed)
-    localized = _localized(prepared, planner.settings, planner.plan.removed)
-    planner.plan.loop_state_removed = _loop_state(prepared) - _loop_state(localized)
-    planner.add_module(_chunked(localized, planner.settings, planner.plan.chunking))
-    return planner.plan
-
-
-def _loop_state(module: Module) -> int:
-    return sum(each.shape.bytes for each in module.entry.instructions if each.opcode == "while")
-
-
-def _chunked(module: Module, settings: Settings | None, findings: Findings) -> Module:
-    chunked = chunk_module(module, Chunker(findings, lambda computation: stored_values(computation, settings)))
-    return simplify(chunked) if findings.chunked else module
-
-
-def _localized(module: Module, settings: Settings, removed: list[Removed] | None = None) -> Module:
-    """The module after the loop rewrites, wherever they let attention fuse."""
-
-    def unfused(computation: Computation) -> set[Instruction]:
-        simpler, survivors = simplify_computation(computation)
-        fused = {each for fusion in Planner(settings).add_computation(simpler) for each in fusion.match.covered}
-        remaining = set(simpler.instructions) - fused
-        return {instruction for instruction, survivor in survivors.items() if survivor in remaining}
-
-    localized = localize_scores(module, unfused) if settings.scope.attention else module
-    return module if localized is module else simplify(localized, removed)
-
-
-def _prepared(
-    module: Module, passes: Sequence[str], open_fusions: bool, removed: list[Removed] | None = None
-) -> Module:
-    if "inline" in passes:
-        module = inline(module, open_fusions)
-    return simplify(expand_batch_norms(module, removed), removed) if "simplify" in passes else module
+    """The fusions that `rewrite` makes."""
+    settings = Settings(device, scope, forced_kind=forced_kind)
+    _, plan = compile_program(module, HloFrontEnd(PASSES, opens_fusions=True), settings)
+    plan.module_name = module.name
+    return plan

@@ -1,6 +1,6 @@
 """Scheduling what the matcher proposes, and deciding whether to fuse it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from fusion.hlo import opcodes
@@ -32,15 +32,18 @@ class Planner:
     """
 
     def __init__(self, settings: Settings) -> None:
-        self.settings, self.plan, self._names = settings, FusionPlan(settings), Names()
+        self.settings = settings
+        self.plan = FusionPlan(settings)
+        self._names = Names()
         self._scheduler = Scheduler(settings)
 
     def add_module(self, module: Module) -> dict[str, list[Fusion]]:
         """The fusions of each computation, by its name."""
-        self.plan.module_name, computations = module.name, reachable_computations(module.entry)
+        computations = reachable_computations(module.entry)
         for computation in computations:
             self._names.reserve(instruction.name for instruction in computation.instructions)
-        closed, runs = _closed_computations(computations), run_counts(computations)
+        closed = _closed_computations(computations)
+        runs = run_counts(computations)
         fusions = {}
         for computation in computations:
             if computation in closed:
@@ -56,7 +59,8 @@ class Planner:
     ) -> list[Fusion]:
         """The fusions of a computation that the program `runs` so many times, in the order of their seeds."""
         self.plan.computations.append(computation)
-        settings, seeds = self.settings, list(filter(self.settings.scope.accounts_for, computation.instructions))
+        settings = self.settings
+        seeds = list(filter(settings.scope.accounts_for, computation.instructions))
         if not seeds:
             return []
         matcher = Matcher(computation, matcher_predicate(settings.device, settings.normalizes), settings.scope)
@@ -64,7 +68,7 @@ class Planner:
         committed: dict[Instruction, list[Fusion]] = {}
         obstacles: dict[Instruction, Obstacle] = {}
         for seed in matcher.seeds():
-            if best := self._decide(seed, matcher.proposals(seed), objection, judge, obstacles):
+            if best := self._decide(seed, self._proposals(matcher, seed), objection, judge, obstacles):
                 matcher.commit(tuple(fusion.match for fusion in best.fusions))
                 judge.commit(best)
                 committed[seed] = best.with_savings()
@@ -74,6 +78,22 @@ class Planner:
         self.plan.fusions += fusions
         self.plan.missed += _with_split_reductions(missed) if self.plan.optimized else missed
         return fusions
+
+    def _proposals(self, matcher: Matcher, seed: Instruction) -> Iterator[Proposal | Obstacle]:
+        try:
+            yield from matcher.proposals(seed)
+        except Exception as error:
+            yield self._failed(seed, error)
+
+    def _compared(self, seed: Instruction, proposal: Proposal, judge: Judge) -> Verdict | Obstacle:
+        try:
+            return judge.compare(list(map(self._scheduled, proposal)))
+        except Exception as error:
+            return self._failed(seed, error)
+
+    def _failed(self, seed: Instruction, error: Exception) -> Obstacle:
+        place = f" at {seed.source}" if seed.source else ""
+        return self.settings.faults.report(error, f"a region around {seed.name}{place} could not be planned")
 
     def _decide(
         self,
@@ -90,17 +110,19 @@ class Planner:
             if isinstance(proposal, Obstacle):
                 obstacles.setdefault(seed, proposal)
                 continue
-            if not (obstacle := next(filter(None, map(objection, proposal)), None)):
-                verdict = judge.compare(list(map(self._scheduled, proposal)))
-                # Whoever asks for convolutions or for one kind of schedule wants to see those kernels.
-                if self.settings.scope.force or self.settings.forced_kind or proposal[0].region.windowed:
-                    return verdict
-                if not verdict.loses:
-                    best = verdict if not best or verdict.clearly_beats(best) else best
-                    if not verdict.may_gain_by_trimming:
-                        break
-                    continue
-                obstacle = verdict.loss()
+            outcome = next(filter(None, map(objection, proposal)), None) or self._compared(seed, proposal, judge)
+            if isinstance(outcome, Obstacle):
+                obstacle = outcome
+            # Whoever asks for convolutions or for one kind of schedule wants to see those kernels.
+            elif self.settings.scope.force or self.settings.forced_kind or proposal[0].region.windowed:
+                return outcome
+            elif outcome.loses:
+                obstacle = outcome.loss()
+            else:
+                best = outcome if not best or outcome.clearly_beats(best) else best
+                if not outcome.may_gain_by_trimming:
+                    break
+                continue
             reasons = {each: obstacle for candidate in proposal for each in (seed, *candidate.reductions)} | reasons
         obstacles |= reasons
         return best

@@ -1,8 +1,9 @@
 """What a plan is made for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from fusion.match.matcher import DEFAULT_SCOPE, Scope
+from fusion.plan.faults import Faults
 from fusion.plan.kernel_types import normalize_region
 from fusion.region.region import Region
 from fusion.schedule.schedule import Schedule, choose_schedule
@@ -16,6 +17,7 @@ class Settings:
     scope: Scope = DEFAULT_SCOPE
     normalizes: bool = True  # whether `float_normalization` widens each region
     forced_kind: Kind | None = None  # for tests of each schedule
+    faults: Faults = field(default_factory=Faults, compare=False)
 
     def kernel_region(self, region: Region) -> Region:
         """A region in the types that its kernel computes in."""

@@ -12,12 +12,13 @@ from fusion.bench.absent_gpu import compile_for_h100
 from fusion.compat import models, triton_internals
 from fusion.compat.arrays import numpy_dtype
 from fusion.emit.emitter import emit_kernel
+from fusion.jax_api.front_end import JaxprFrontEnd
 from fusion.jax_api.in_place import overwritten_operands
 from fusion.jax_api.liveness import Liveness
 from fusion.jax_api.options import Options
 from fusion.jax_api.region_call import region_p
-from fusion.jax_api.substitute import Substitution
 from fusion.match.matcher import Scope
+from fusion.plan.pipeline import compile_program
 from fusion.runtime.interpret import interpret
 from fusion.runtime.loading import load_source
 from fusion.schedule.schedule import choose_schedule
@@ -30,10 +31,10 @@ softmax = jax.nn.softmax
 
 
 def region_calls(function, *arguments, donated=()):
-    substitution = Substitution(
-        Options(DEVICE, fast_math=False, interpret=False, strict=True, scope=Scope(attention=False)), devices=1
-    )
-    fused = substitution.apply(jax.make_jaxpr(function)(*arguments), donated)
+    options = Options(DEVICE, fast_math=False, interpret=False, strict=True, scope=Scope(attention=False))
+    backend = options.backend()
+    jaxpr = jax.make_jaxpr(function)(*arguments).jaxpr
+    fused, _ = compile_program(jaxpr, JaxprFrontEnd(options, backend, 1, donated), backend.settings)
     return [equation.params["call"] for equation in fused.eqns if equation.primitive is region_p]
 
 
@@ -142,6 +143,17 @@ def test_a_result_of_another_type_or_order_gets_its_own_buffer(function):
     (call,) = region_calls(function, X)
     kernel = emit_kernel("kernel", call.fusion.schedule)
     assert not overwritten_operands(kernel, DEVICE, [(0, 0)])
+
+
+def test_attention_can_overwrite_its_residual():
+    def attention(residual, q, k, v):
+        return softmax(q @ k.T) @ v + residual
+
+    q = jax.ShapeDtypeStruct((256, 64), jnp.bfloat16)
+    (found,) = fusion.jit(attention).explain(q, q, q, q)._plan.fusions
+    kernel = emit_kernel(found.pattern, found.schedule)
+    overwritten = [n for n in range(4) if overwritten_operands(kernel, DEVICE, [(n, 0)])]
+    assert [found.match.operands[n] for n in overwritten] == ["input"]
 
 
 def test_the_gradient_overwrites_logits_of_a_whole_vocabulary():

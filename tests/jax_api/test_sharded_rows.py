@@ -107,7 +107,7 @@ def test_values(name, mesh, launches):
     ids=lambda each: getattr(each, "__name__", None),
 )
 def test_a_shard_of_nothing_but_minus_infinity(loss, kind, mesh, launches, monkeypatch):
-    monkeypatch.setattr(options, "Settings", lambda *arguments: Settings(*arguments, forced_kind=kind))
+    monkeypatch.setattr(options, "Settings", lambda *given, **named: Settings(*given, **named, forced_kind=kind))
     x, function = with_special_rows(), with_gradient(loss)
     got, want = on_mesh(mesh, interpreted(function), x), jax.jit(function)(x, LABELS)
     assert np.isinf(want[0]).tolist() == [row == 5 for row in range(8)] and np.isfinite(want[1]).all()
@@ -136,6 +136,31 @@ def test_an_accuracy_shares_the_kernel_of_the_loss(mesh, launches):
     with jax.set_mesh(mesh):
         lowered = interpreted(function).lower(jax.device_put(x, NamedSharding(mesh, COLUMNS)), LABELS)
     assert operations(lowered)["stablehlo.all_reduce"] == 4  # the max, the sum, the label's logit and the position
+
+
+@pytest.mark.parametrize("index_type", [np.uint32, np.uint8, np.int8])
+@pytest.mark.parametrize("search", [jax.lax.argmax, jax.lax.argmin])
+def test_a_nan_wins_in_every_type_of_index(search, index_type, mesh, launches):
+    def function(x, _):
+        return jax.nn.logsumexp(x, 1), search(x, 1, index_type)
+
+    x = normal(8, WORDS)
+    x[np.arange(8), LABELS] = np.nan
+    x[0] = -abs(normal(WORDS))
+    assert on_mesh(mesh, interpreted(function), x)[1].tolist() == search(x, 1, index_type).tolist()
+    assert launches
+
+
+@pytest.mark.parametrize("extremum", [jnp.max, jnp.min])
+def test_an_extremum_keeps_a_nan_and_the_order_of_negative_numbers(extremum, mesh, launches):
+    def function(x, _):
+        return x - extremum(x, 1, keepdims=True)
+
+    x = normal(8, WORDS) - 9
+    x[np.arange(4), LABELS[::2]] = np.nan
+    x[4, 30] = -np.inf
+    np.testing.assert_array_equal(on_mesh(mesh, interpreted(function), x), function(x, None))
+    assert launches
 
 
 def test_the_report_counts_the_kernels(mesh):

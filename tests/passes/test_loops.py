@@ -39,11 +39,11 @@ def localized(module):
     return module if rewritten is module else simplify(rewritten)
 
 
-def jaxprs_of(step, args, options=OPTIONS):
+def jaxprs_of(step, args):
     closed = jax.make_jaxpr(step)(*args)
-    flat = flatten(closed.jaxpr, options)
+    flat = flatten(closed.jaxpr, OPTIONS)
     with jax.enable_checks(True):
-        rewritten = scans.localize_scores(flat, options, lambda _: ())
+        rewritten = scans.localize_scores(flat, lambda _: ())
         jex.check_jaxpr(rewritten)
     return flat, rewritten, jex.jaxpr_as_fun(jex.ClosedJaxpr(rewritten, closed.consts))
 
@@ -134,8 +134,9 @@ def test_a_look_alike_is_left_alone():
 
 
 def test_it_is_off_without_attention():
-    flat, rewritten, _ = jaxprs_of(STEPS["plain"], arguments(), Options(None, False, False, False, Scope(False, False)))
-    assert rewritten is flat
+    step = STEPS["plain"]
+    states = [fusion.jit(step, attention=on).explain(*arguments())._plan.loop_state_removed for on in (True, False)]
+    assert states[0] > 0 == states[1]
 
 
 def test_a_loop_that_reads_another_slice_keeps_its_stacks():

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,60 +10,44 @@ import jax.extend.core as jex
 
 from fusion.compat import jax_internals
 from fusion.hlo.ir import Instruction
+from fusion.jax_api.bodies import with_bodies
 from fusion.jax_api.chunks.evaluate import Evaluator
 from fusion.jax_api.chunks.loop_call import LoopCall, mesh_axes
 from fusion.jax_api.chunks.primitives import describe, without_split
 from fusion.jax_api.flatten import flatten
 from fusion.jax_api.options import Options
-from fusion.jax_api.substitute import Substitution, in_order, with_bodies
+from fusion.jax_api.substitute import in_order
 from fusion.jax_api.translate import Translation
-from fusion.passes.chunks.findings import Findings
 from fusion.passes.chunks.loop import Loop
-from fusion.passes.chunks.rewrite import NOTABLE_BYTES, Chunker
+from fusion.passes.chunks.rewrite import Chunker
 from fusion.passes.simplify import simplify_computation
-from fusion.plan.memory import stored_values
 
 
-class Chunking:
-    """Rewrites a jaxpr before its regions are fused, and records in `findings` what it did.
+def with_loops(jaxpr: jex.Jaxpr, chunker: Chunker, options: Options, devices: int) -> jex.Jaxpr:
+    """Takes a flat jaxpr and gives one: the same object, if it needs no loop."""
+    before = len(chunker.findings.chunked)
+    within = partial(with_loops, chunker=chunker, options=options, devices=devices)
+    equations = [part for equation in jaxpr.eqns for part in without_split(with_bodies(equation, within))]
+    chunked = _with_own_loops(jaxpr.replace(eqns=equations), chunker, options, devices)
+    return jaxpr if len(chunker.findings.chunked) == before else chunked
 
-    `kernels` says whether they will be: without our kernels more values reach memory, and the chunks are smaller.
-    """
 
-    def __init__(self, options: Options, devices: int | None, kernels: bool) -> None:
-        self._options, self._devices = options, devices or 1
-        self._settings = options.backend().settings if kernels else None
-        self.findings = Findings(options.scope.max_intermediate_bytes)
-
-    def apply(self, closed: Any) -> Any:
-        """Takes an open or a closed jaxpr, and returns the same object if it needs no loop."""
-        before, original = len(self.findings.chunked), getattr(closed, "jaxpr", closed)
-        if self._settings and self.findings.limit:  # the scores of attention that fuses are not stacked by a scan
-            jaxpr = Substitution(self._options, self._devices).prepared(original)
-        else:
-            jaxpr = flatten(original, self._options)
-        equations = [part for equation in jaxpr.eqns for part in without_split(with_bodies(equation, self.apply))]
-        jaxpr = self._with_loops(jaxpr.replace(eqns=equations))
-        if len(self.findings.chunked) == before:
-            return closed
-        return jaxpr if original is closed else jex.ClosedJaxpr(jaxpr, closed.consts)
-
-    def _with_loops(self, jaxpr: jex.Jaxpr) -> jex.Jaxpr:
-        limit = self.findings.limit or NOTABLE_BYTES
-        candidates = (each for each in jaxpr.eqns if self.findings.limit or each.primitive.name == "dot_general")
-        avals: list[Any] = [variable.aval for equation in candidates for variable in equation.outvars]
-        if not (large := [aval for aval in avals if _bytes(aval) > limit]):
-            return jaxpr
-        is_automatic = not any(aval.sharding.mesh.explicit_axes or aval.sharding.mesh.manual_axes for aval in large)
-        program, stripes = _Program(jaxpr), self._devices if is_automatic else 1
-        chunker = Chunker(self.findings, partial(stored_values, settings=self._settings), program.shards, stripes)
-        if not (loops := chunker.apply(program.computation)[1].values()):
-            return jaxpr
-        calls = [program.equation_for(loop, stripes) for loop in loops]
-        producers = program.producers | {variable: call for call in calls for variable in call.outvars}
-        needed = [equation for equation in jaxpr.eqns if equation.effects]
-        needed += [producers[atom] for atom in jaxpr.outvars if isinstance(atom, jex.Var) and atom in producers]
-        return flatten(jaxpr.replace(eqns=in_order(needed, producers)), self._options)
+def _with_own_loops(jaxpr: jex.Jaxpr, chunker: Chunker, options: Options, devices: int) -> jex.Jaxpr:
+    candidates = (each for each in jaxpr.eqns if chunker.findings.limit or each.primitive.name == "dot_general")
+    avals: list[Any] = [variable.aval for equation in candidates for variable in equation.outvars]
+    if not (large := [aval for aval in avals if _bytes(aval) > chunker.limit]):
+        return jaxpr
+    is_automatic = not any(aval.sharding.mesh.explicit_axes or aval.sharding.mesh.manual_axes for aval in large)
+    program = _Program(jaxpr)
+    stripes = devices if is_automatic else 1
+    _, loops = replace(chunker, shards=program.shards, multiple=stripes).apply(program.computation)
+    if not loops:
+        return jaxpr
+    calls = [program.equation_for(loop, stripes) for loop in loops.values()]
+    producers = program.producers | {variable: call for call in calls for variable in call.outvars}
+    needed = [equation for equation in jaxpr.eqns if equation.effects]
+    needed += [producers[atom] for atom in jaxpr.outvars if isinstance(atom, jex.Var) and atom in producers]
+    return flatten(jaxpr.replace(eqns=in_order(needed, producers)), options)
 
 
 class _Program:
