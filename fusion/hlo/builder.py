@@ -1,6 +1,7 @@
 """Building a computation one instruction at a time."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from fusion.hlo.ir import Computation, Instruction, integer_list
 from fusion.hlo.names import Names
@@ -20,6 +21,10 @@ class Builder:
     def add(self, opcode: str, shape: Shape, *operands: Instruction, name: str = "", **attributes: str) -> Instruction:
         return self.keep(Instruction(self.names.fresh(name or opcode), shape, opcode, operands, attributes))
 
+    def like(self, model: Instruction, shape: Shape, operands: Sequence[Instruction]) -> Instruction:
+        """The same operation on other operands, under a new name."""
+        return self.keep(replace(model, name=self.names.fresh(model.name), shape=shape, operands=tuple(operands)))
+
     def parameter(self, number: int, shape: Shape, name: str = "") -> Instruction:
         parameter = self.add("parameter", shape, name=name)
         parameter.literal = str(number)
@@ -38,6 +43,10 @@ class Builder:
             return value
         return self.add("broadcast", Shape(value.shape.dtype, dims), value, dimensions=integer_list(kept))
 
+    def spread(self, value: Instruction, dims: tuple[int, ...], added: Sequence[int]) -> Instruction:
+        """A broadcast along the axes `added`, as of a reduction back over the axes that it removed."""
+        return self.broadcast(value, dims, [axis for axis in range(len(dims)) if axis not in added])
+
     def reshape(self, value: Instruction, dims: tuple[int, ...]) -> Instruction:
         if value.shape.dims == dims:
             return value
@@ -51,6 +60,9 @@ class Builder:
         if value.shape.dtype == dtype:
             return value
         return self.add("convert", value.shape.with_dtype(dtype), value)
+
+    def compare(self, direction: str, lhs: Instruction, rhs: Instruction) -> Instruction:
+        return self.add("compare", lhs.shape.with_dtype("pred"), lhs, rhs, direction=direction)
 
     def reduce(self, value: Instruction, init: Instruction, axes: Sequence[int], reducer: Computation) -> Instruction:
         dims = tuple(size for axis, size in enumerate(value.shape.dims) if axis not in axes)

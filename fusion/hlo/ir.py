@@ -80,6 +80,12 @@ class Instruction:
             self.implied_rounding,
         )
 
+    def stand_in_for(self, replaced: "Instruction") -> None:
+        """Take its name, and its place in the user's program."""
+        self.name = replaced.name
+        self.source = replaced.source
+        self.location = replaced.location
+
     def __repr__(self) -> str:
         return f"<{self.name} = {self.shape} {self.opcode}>"
 

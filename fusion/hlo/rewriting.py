@@ -59,6 +59,11 @@ class Rewriter(Builder):
         """Of the originals."""
         return self.computation.users()
 
+    @cached_property
+    def opcodes(self) -> set[str]:
+        """Of the originals, so that a pattern can skip a search that must fail."""
+        return {instruction.opcode for instruction in self.computation.instructions}
+
     def copy(
         self, originals: Iterable[Instruction], rule: Callable[[Instruction, Self], Instruction | None] | None = None
     ) -> None:
@@ -110,7 +115,8 @@ class Rewriter(Builder):
                     added = self.instructions[start:]
                     if accepts is None or all(map(accepts, added)):
                         if answer in added and copy not in added:
-                            self.inherit(answer, copy)
+                            answer.stand_in_for(copy)
+                            answer.shape = copy.shape
                         applied.append(Applied(pattern.name, self.original, added))
                         return answer
                 if len(self.instructions) > start:
@@ -118,12 +124,6 @@ class Rewriter(Builder):
             return None
 
         return Rewritten(self.rewritten(first_answer), self.values, applied)
-
-    def inherit(self, heir: Instruction, replaced: Instruction) -> None:
-        heir.name = replaced.name
-        heir.shape = replaced.shape
-        heir.source = replaced.source
-        heir.location = replaced.location
 
     def shared(self, key: Hashable, build: Callable[[], Instruction]) -> Instruction:
         """A value that is built only once, however many instructions need it."""

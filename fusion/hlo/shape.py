@@ -35,6 +35,11 @@ class Shape:
         return len(self.dims)
 
     @property
+    def long_dims(self) -> tuple[int, ...]:
+        """The dimensions whose size is not 1."""
+        return tuple(size for size in self.dims if size != 1)
+
+    @property
     def bytes(self) -> int:
         if self.is_array:
             return -(-self.size * dtypes.bits(self.dtype) // 8)

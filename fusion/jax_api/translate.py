@@ -19,7 +19,7 @@ from fusion.jax_api.flatten import Atom
 from fusion.jax_api.moves import may_be_sharded, move_attributes, split_bounds
 from fusion.jax_api.products import convolution_attributes, dot_attributes
 from fusion.jax_api.reductions import ARG_REDUCTIONS, arg_reduction, describe_opaque
-from fusion.passes.picks import CLAMPS_INDICES
+from fusion.passes.restate.picks import CLAMPS_INDICES
 
 _HLO_TYPES = {dtypes.numpy_name(dtype): dtype for dtype in dtypes.ARRAY_TYPES}
 _SAME_NAME = """

@@ -11,6 +11,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from fusion.hlo.ir import Instruction
+from fusion.hlo.links import dims_of, links
 from fusion.hlo.shape import Shape
 
 ROW, COLUMN = "row", "column"
@@ -136,25 +137,50 @@ def reduced_map(kept: AxisMap, dims: Sequence[int], axes: Sequence[int], columns
     return tuple(next(reduced_digits if axis in axes else kept_digits) for axis in range(len(dims)))
 
 
+class Maps(NamedTuple):
+    """Those of an instruction and of its operands."""
+
+    result: AxisMap
+    operands: tuple[AxisMap, ...]
+
+
+def propagate(instruction: Instruction, known: int | None, axis_map: AxisMap, new_axis: str) -> Maps:
+    """All the maps of an instruction whose links are kept or reduced, from that of operand `known` or of the result.
+
+    The dimensions that the known value lacks run over `new_axis` together, in order. So from `[row, column]` for the
+    result of `q @ kᵀ`, and the new axis `depth`, it gives `[row, depth]` for `q` and `[column, depth]` for `k`.
+    """
+    result: list[Digits] = [()] * len(dims_of(instruction))
+    operands: list[list[Digits]] = [[()] * operand.shape.rank for operand in instruction.operands]
+    stride = 1
+    for link in reversed(links(instruction)):
+        dimension = link.result if known is None else link.operands[known]
+        if dimension is None:
+            places = zip((instruction, *instruction.operands), (link.result, *link.operands), strict=True)
+            size = next(dims_of(value)[axis] for value, axis in places if axis is not None)
+            digits = flatten([(Digit(new_axis, size, 1 if new_axis == OPEN else stride),)])
+            stride *= size
+        else:
+            digits = axis_map[dimension]
+        if link.result is not None:
+            result[link.result] = digits
+        for operand, axis in zip(operands, link.operands, strict=True):
+            if axis is not None:
+                operand[axis] = digits
+    return Maps(tuple(result), tuple(map(tuple, operands)))
+
+
 def before_view(view: Instruction, axis_map: AxisMap) -> AxisMap | None:
     """The map of a view's operand, given the view's own."""
-    operand = view.operands[0].shape
-    if view.opcode == "broadcast":
-        return tuple(
-            axis_map[axis] if size > 1 else () for size, axis in zip(operand.dims, view.dimensions, strict=True)
-        )
-    if view.opcode == "transpose":
-        return tuple(axis_map[view.dimensions.index(axis)] for axis in range(operand.rank))
-    return _regroup(view.opcode, view.shape, axis_map, operand)
+    if view.opcode in ("broadcast", "transpose"):
+        return propagate(view, None, axis_map, OPEN).operands[0]
+    return _regroup(view.opcode, view.shape, axis_map, view.operands[0].shape)
 
 
 def after_view(view: Instruction, axis_map: AxisMap) -> AxisMap | None:
     """The map of a view, given its operand's. What a broadcast adds is left OPEN."""
-    if view.opcode == "broadcast":
-        kept = dict(zip(view.dimensions, axis_map, strict=True))
-        return tuple(kept.get(axis) or flatten([(Digit(OPEN, size),)]) for axis, size in enumerate(view.shape.dims))
-    if view.opcode == "transpose":
-        return tuple(axis_map[axis] for axis in view.dimensions)
+    if view.opcode in ("broadcast", "transpose"):
+        return propagate(view, 0, axis_map, OPEN).result
     return _regroup(view.opcode, view.operands[0].shape, axis_map, view.shape)
 
 

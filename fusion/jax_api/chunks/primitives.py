@@ -8,7 +8,7 @@ from jax import lax
 
 from fusion.compat import jax_internals
 from fusion.hlo.ir import Instruction, integer_list
-from fusion.passes.chunks.links import STANDS_FOR, WORKS_ALONG
+from fusion.passes.chunks.pieces import STANDS_FOR, WORKS_ALONG
 
 _ELEMENTWISE = "bessel_i0e bessel_i1e digamma erf_inv erfc igamma igammac integer_pow lgamma nextafter select_n"
 _ALONG_AN_AXIS = ("cumsum", "cumprod", "cummax", "cummin", "cumlogsumexp", "top_k")

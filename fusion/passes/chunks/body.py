@@ -8,11 +8,12 @@ from fusion.hlo import dtypes, reducers
 from fusion.hlo.builder import Builder
 from fusion.hlo.ir import Computation, Instruction, integer_list, post_order
 from fusion.hlo.literals import format_scalar, is_elided
+from fusion.hlo.masks import mask_position, masked
 from fusion.hlo.shape import Shape
 from fusion.passes.chunks import layout
 from fusion.passes.chunks.group import Group
-from fusion.passes.chunks.links import counted_axes, indexed_axes, is_sharding_hint
 from fusion.passes.chunks.loop import Loop
+from fusion.passes.chunks.pieces import counted_axes, indexed_axes, is_sharding_hint
 from fusion.passes.chunks.rows import MOVES, Dims, Rows, Step, placement_of, step_giving
 
 Read = tuple[Instruction, Rows | None]
@@ -127,6 +128,8 @@ class LoopWriter:
                 (shape.dtype, counts), rows, lambda: self._before.add("iota", flat, iota_dimension=counts)
             )
             return self._spread(numbers, rows, instruction)
+        if (position := mask_position(instruction)) is not None:  # XLA would not know a mask that the loop is given
+            return masked(self._body, instruction.opcode, operands[position], operands[1 - position])
         if counted := counted_axes(instruction):
             operands[1] = self._counting_from_zero(operands[1], instruction, counted)
         copy = self._copy(instruction, shape, operands)

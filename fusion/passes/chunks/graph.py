@@ -6,8 +6,9 @@ from functools import cached_property
 from fusion.hlo import opcodes
 from fusion.hlo.dots import sides
 from fusion.hlo.ir import Computation, Instruction
-from fusion.passes.chunks.links import dims_of, links_of
+from fusion.hlo.links import dims_of
 from fusion.passes.chunks.loop import LOOP
+from fusion.passes.chunks.pieces import divisible_links
 from fusion.passes.chunks.rows import MOVES
 
 _CHEAP = opcodes.ELEMENTWISE | opcodes.VIEWS | set(MOVES)
@@ -70,7 +71,7 @@ class Graph:
 
     @cached_property
     def _dots(self) -> list[Instruction]:
-        return [each for each in self.computation.instructions if each.opcode == "dot" and links_of(each)]
+        return [each for each in self.computation.instructions if each.opcode == "dot" and divisible_links(each)]
 
     @cached_property
     def _weights(self) -> set[Instruction]:

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from fusion.hlo.dots import sides
 from fusion.hlo.ir import Instruction
+from fusion.hlo.links import dims_of
 from fusion.passes.chunks.graph import Graph, depth_of
-from fusion.passes.chunks.links import dims_of
 from fusion.passes.chunks.loop import LOOP
 from fusion.passes.chunks.rows import Rows, Step, step_giving, step_reading
 

@@ -14,8 +14,8 @@ from fusion.passes.chunks.body import LoopWriter
 from fusion.passes.chunks.findings import Chunked, Findings, Unmet
 from fusion.passes.chunks.graph import Graph
 from fusion.passes.chunks.group import Group, UnchunkableError, choices_of_rows
-from fusion.passes.chunks.links import is_sharding_hint
 from fusion.passes.chunks.loop import LOOP, Loop
+from fusion.passes.chunks.pieces import is_sharding_hint
 from fusion.passes.chunks.rows import Dims, Rows
 
 NOTABLE_BYTES = 10**9  # with no limit set, a report points out logits above this size

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fusion.hlo.ir import Instruction
-from fusion.passes.chunks.links import Link, dims_of, is_movable, links_of
+from fusion.hlo.links import Link, dims_of
+from fusion.passes.chunks.pieces import divisible_links, is_movable
 
 MOVES = ("concatenate", "pad", "slice")
 Dims = tuple[int, ...]
@@ -72,7 +73,7 @@ def step_giving(instruction: Instruction, rows: Rows) -> Step | None:
     elif instruction.opcode in MOVES:
         sources = [_narrowed(rows, instruction, n) for n, operand in enumerate(operands) if operand.shape.dims]
     else:
-        by_axis: dict[int | None, Link] = {link.result: link for link in links_of(instruction)}
+        by_axis: dict[int | None, Link] = {link.result: link for link in divisible_links(instruction)}
         return _linked(instruction, [by_axis.get(axis) for axis in rows.axes], rows)
     scalars = [None] * (len(operands) - len(sources))
     return None if None in sources else Step(instruction, rows, (*sources, *scalars))
@@ -91,7 +92,7 @@ def step_reading(instruction: Instruction, position: int, rows: Rows) -> Step | 
     if instruction.opcode in MOVES:
         result = _widened(rows, instruction, position)
         return result and step_giving(instruction, result)
-    by_axis = {link.operands[position]: link for link in links_of(instruction)}
+    by_axis = {link.operands[position]: link for link in divisible_links(instruction)}
     return _linked(instruction, [by_axis.get(axis) for axis in rows.axes], rows)
 
 

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from fusion.hlo import dtypes, reducers
-from fusion.hlo.builder import Builder
 from fusion.hlo.ir import Computation, Instruction, past_views
 from fusion.hlo.literals import format_scalar, splat_value
+from fusion.hlo.rewriting import Rewriter
 
 _OPERATIONS: dict[str, Callable[..., Any]] = {
     **{name.upper(): getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
@@ -20,37 +20,38 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def restated_arg_extremum(builder: Builder, element: Instruction) -> Instruction | None:
+def as_least_index(element: Instruction, builder: Rewriter) -> Instruction | None:
     """As in XLA, a NaN wins, and the first of equal values. The `reduce` of the indices keeps the original's name."""
     reduce = element.operands[0]
     if reduce.opcode != "reduce" or len(reduce.operands) != 4 or element.integers("index") != (1,):
         return None
     values, indices, worst, first = reduce.operands
-    dtype, axes, combiner = values.shape.dtype, reduce.dimensions, _combiner(reduce.callees[0], values.shape.dtype)
-    if not combiner or reduce.is_annotated or indices.shape.dtype not in dtypes.INTEGERS or not values.shape.size:
+    dims = values.shape.dims
+    axes = reduce.dimensions
+    if reduce.is_annotated or len(builder.users[builder.original.operands[0]]) != 1 or not values.shape.size:
         return None
-    if (splat_value(worst), splat_value(first)) != (reducers.neutral_value(combiner, dtype), 0) or not _counts(
-        indices, axes
-    ):
+    combiner = _combiner(reduce.callees[0], values.shape.dtype)
+    if not combiner or not _counts(indices, axes):
         return None
-    dims, flags = values.shape.dims, values.shape.with_dtype("pred")
-    best = builder.reduce(values, worst, axes, reducers.make_reducer(combiner, dtype))
-    spread = builder.broadcast(best, dims, [axis for axis in range(len(dims)) if axis not in axes])
-    is_best, is_nan = (
-        builder.add("compare", flags, values, b, direction=d) for b, d in ((spread, "EQ"), (values, "NE"))
-    )
+    if splat_value(worst) != reducers.neutral_value(combiner, values.shape.dtype) or splat_value(first) != 0:
+        return None
+    best = builder.reduce(values, worst, axes, reducers.make_reducer(combiner, values.shape.dtype))
+    is_best = builder.compare("EQ", values, builder.spread(best, dims, axes))
+    is_nan = builder.compare("NE", values, values)
     none = builder.scalar(indices.shape.dtype, format_scalar(dtypes.integer_range(indices.shape.dtype)[1]))
-    hits = builder.add("or", flags, is_best, is_nan)
+    hits = builder.add("or", is_best.shape, is_best, is_nan)
     candidates = builder.add("select", indices.shape, hits, indices, builder.broadcast(none, dims, ()))
     least = builder.reduce(candidates, none, axes, reducers.make_reducer("minimum", indices.shape.dtype))
-    least.name, least.source, least.location = reduce.name, reduce.source, reduce.location
+    least.stand_in_for(reduce)
     return builder.add("copy", element.shape, least)
 
 
 def _counts(indices: Instruction, axes: tuple[int, ...]) -> bool:
     """Whether they are an iota along the one reduced axis, in a type that holds them all."""
-    iota, dims = past_views(indices), indices.shape.dims
-    if iota.opcode != "iota" or len(axes) != 1 or dims[axes[0]] > dtypes.integer_range(indices.shape.dtype)[1]:
+    iota = past_views(indices)
+    if iota.opcode != "iota" or len(axes) != 1 or indices.shape.dtype not in dtypes.INTEGERS:
+        return False
+    if indices.shape.dims[axes[0]] > dtypes.integer_range(indices.shape.dtype)[1]:
         return False
     (counted,) = iota.integers("iota_dimension")
     is_spread = indices.opcode == "broadcast" and indices.operands[0] is iota
@@ -64,7 +65,9 @@ def _combiner(reducer: Computation, dtype: str) -> str | None:
     is_plain = set(names) <= _OPERATIONS.keys() and all(each.attributes.get("type") != "TOTALORDER" for each in steps)
     if not is_plain or len(reducer.parameters) != 4 or dtype not in dtypes.FLOATS | dtypes.INTEGERS:
         return None
-    pairs = [(1.5, 2.5), (2.5, 1.5), (1.5, 1.5), *([(math.nan, 1.5), (1.5, math.nan)] * (dtype in dtypes.FLOATS))]
+    pairs = [(1.5, 2.5), (2.5, 1.5), (1.5, 1.5)]
+    if dtype in dtypes.FLOATS:
+        pairs += [(math.nan, 1.5), (1.5, math.nan)]
     cases = [((a, i), (b, j)) for a, b in pairs for i, j in ((0, 1), (1, 0))]
 
     def winner(lhs: tuple[float, int], rhs: tuple[float, int]) -> Any:

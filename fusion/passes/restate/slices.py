@@ -1,14 +1,17 @@
-"""Slices of values that come from iotas alone, such as `tril(ones((n, n)))[:t, :t]`, as the same code on a window."""
+"""Slices of values that come from iotas alone, such as `tril(ones((n, n)))[:t, :t]`, as the same code on a window.
 
-from dataclasses import replace
+An update of a constant array, which is what `jax.grad` makes of a dynamic slice, is restated as a slice of a pad.
+"""
+
 from functools import cache
 from typing import NamedTuple
 
-from fusion.hlo import dtypes, opcodes
+from fusion.hlo import opcodes
 from fusion.hlo.builder import Builder
-from fusion.hlo.indexing import move_objection, slice_bounds
-from fusion.hlo.ir import Instruction
-from fusion.hlo.literals import format_scalar, uniform_value
+from fusion.hlo.indexing import MAY_BE_SHARDED, move_objection, padding_text, slice_bounds, updated_window
+from fusion.hlo.ir import Instruction, integer_list
+from fusion.hlo.links import links
+from fusion.hlo.literals import format_scalar, splat_value, uniform_value
 from fusion.hlo.shape import Shape
 
 _MOST_INSTRUCTIONS = 64
@@ -23,8 +26,8 @@ class _Span(NamedTuple):
     stride: int = 1
 
 
-def restated_slice(builder: Builder, instruction: Instruction) -> Instruction | None:
-    if instruction.is_annotated or move_objection(instruction) or not _is_generated(instruction.operands[0]):
+def as_window(instruction: Instruction, builder: Builder) -> Instruction | None:
+    if move_objection(instruction) or not _is_generated(instruction.operands[0]):
         return None
     spans = _static_spans(instruction) if instruction.opcode == "slice" else _dynamic_spans(builder, instruction)
     whole = instruction.operands[0].shape
@@ -38,17 +41,39 @@ def restated_slice(builder: Builder, instruction: Instruction) -> Instruction | 
             return builder.splat(shape.dtype, format_scalar(literal), shape.dims)
         if value.opcode == "iota":
             return builder.convert(_positions(builder, spans, value.integers("iota_dimension")[0]), shape.dtype)
-        operands = tuple(window(operand, _before(value, operand, spans)) for operand in value.operands)
-        return builder.keep(replace(value, name=builder.names.fresh(value.name), shape=shape, operands=operands))
+        operands = [window(operand, _before(value, n, spans)) for n, operand in enumerate(value.operands)]
+        return builder.like(value, shape, operands)
 
     return builder.add("reshape", instruction.shape, window(instruction.operands[0], spans))
+
+
+def update_as_slice(instruction: Instruction, builder: Builder) -> Instruction | None:
+    """With room for every start on both sides of the update, a later start is an earlier slice."""
+    if MAY_BE_SHARDED in instruction.attributes or len(instruction.operands) < 2:
+        return None
+    whole, update = instruction.operands[:2]
+    window = updated_window(instruction)
+    shape = instruction.shape
+    fill = splat_value(whole)
+    if fill is None or move_objection(window) or whole.shape.dims != shape.dims or not 0 < shape.size < 2**30:
+        return None
+    if shape.dtype != update.shape.dtype or (starts := _clamped_starts(builder, window)) is None:
+        return None
+    room = [length - size for length, size in zip(shape.dims, update.shape.dims, strict=True)]
+    mirrored = [builder.scalar("s32", str(each)) for each in room]
+    for axis, start in starts.items():
+        mirrored[axis] = builder.add("subtract", Shape("s32"), mirrored[axis], start)
+    roomy = Shape(shape.dtype, tuple(length + each for length, each in zip(shape.dims, room, strict=True)))
+    padding = padding_text([(each, each, 0) for each in room])
+    padded = builder.add("pad", roomy, update, builder.scalar(shape.dtype, format_scalar(fill)), padding=padding)
+    return builder.add("dynamic-slice", shape, padded, *mirrored, dynamic_slice_sizes=integer_list(shape.dims))
 
 
 def _is_generated(value: Instruction) -> bool:
     cone = [value]
     for each in cone:
         if each.opcode == "reshape":
-            is_movable = _long_dims(each.shape) == _long_dims(each.operands[0].shape)
+            is_movable = each.shape.long_dims == each.operands[0].shape.long_dims
         else:
             is_movable = each.opcode in opcodes.ELEMENTWISE or each.opcode in ("broadcast", "iota", "transpose")
         is_plain = each.shape.is_array and not each.shape.dynamic_dims and max(each.shape.dims, default=0) < 2**31
@@ -56,16 +81,10 @@ def _is_generated(value: Instruction) -> bool:
             return False
         if not is_movable and uniform_value(each) is None:
             return False
-        if each.opcode == "bitcast-convert" and dtypes.bits(each.shape.dtype) != dtypes.bits(
-            each.operands[0].shape.dtype
-        ):
+        if each.opcode == "bitcast-convert" and each.shape.dims != each.operands[0].shape.dims:
             return False
         cone += [operand for operand in dict.fromkeys(each.operands) if operand not in cone]
     return True
-
-
-def _long_dims(shape: Shape) -> list[int]:
-    return [size for size in shape.dims if size != 1]
 
 
 def _static_spans(instruction: Instruction) -> tuple[_Span, ...]:
@@ -74,12 +93,12 @@ def _static_spans(instruction: Instruction) -> tuple[_Span, ...]:
 
 
 def _dynamic_spans(builder: Builder, instruction: Instruction) -> tuple[_Span, ...] | None:
-    if (starts := clamped_starts(builder, instruction)) is None:
+    if (starts := _clamped_starts(builder, instruction)) is None:
         return None
     return tuple(_Span(size, starts.get(axis, 0)) for axis, size in enumerate(instruction.shape.dims))
 
 
-def clamped_starts(builder: Builder, dynamic_slice: Instruction) -> dict[int, Instruction] | None:
+def _clamped_starts(builder: Builder, dynamic_slice: Instruction) -> dict[int, Instruction] | None:
     """For each dimension that it shortens, the start as an s32, clamped so that the slice lies within its operand."""
     whole, *starts = dynamic_slice.operands
     if any(start.shape.dtype not in _INDEX_TYPES for start in starts):
@@ -92,21 +111,19 @@ def clamped_starts(builder: Builder, dynamic_slice: Instruction) -> dict[int, In
     return clamped
 
 
-def _before(user: Instruction, operand: Instruction, spans: tuple[_Span, ...]) -> tuple[_Span, ...]:
+def _before(user: Instruction, position: int, spans: tuple[_Span, ...]) -> tuple[_Span, ...]:
     """The window of an operand."""
-    if user.opcode == "transpose":
-        return tuple(spans[user.dimensions.index(axis)] for axis in range(len(spans)))
-    if user.opcode == "broadcast":
-        axes = zip(user.dimensions, operand.shape.dims, strict=True)
-        return tuple(spans[axis] if size > 1 else _Span(1) for axis, size in axes)
+    dims = user.operands[position].shape.dims
     if user.opcode == "reshape":
         long = iter(span for span, size in zip(spans, user.shape.dims, strict=True) if size != 1)
-        return tuple(next(long) if size != 1 else _Span(1) for size in operand.shape.dims)
-    return spans if operand.shape.dims else ()
+        return tuple(next(long) if size != 1 else _Span(1) for size in dims)
+    by_axis = {link.operands[position]: span for link, span in zip(links(user), spans, strict=True)}
+    return tuple(by_axis.get(axis, _Span(1)) for axis in range(len(dims)))
 
 
 def _positions(builder: Builder, spans: tuple[_Span, ...], axis: int) -> Instruction:
-    shape, (_, start, stride) = Shape("s32", tuple(span.size for span in spans)), spans[axis]
+    shape = Shape("s32", tuple(span.size for span in spans))
+    _, start, stride = spans[axis]
     positions = builder.add("iota", shape, iota_dimension=str(axis))
     if stride != 1:
         positions = builder.add("multiply", shape, positions, builder.splat("s32", str(stride), shape.dims))

@@ -1,0 +1,149 @@
+"""Spellings that are finite wherever XLA's algebraic simplifier makes the written code finite.
+
+XLA sees a kernel only from outside, so it can no longer do that for us. Its regroupings also lose finite results:
+`a / (b * c)` overflows for other numbers than `a / b / c`. So ours count only where the written result is not finite.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from fusion.hlo import dtypes, opcodes
+from fusion.hlo.builder import Builder
+from fusion.hlo.ir import Instruction
+from fusion.hlo.literals import format_scalar, splat_value
+from fusion.hlo.masks import mask_position, masked
+from fusion.hlo.rewriting import Pattern, Rewriter
+from fusion.hlo.softmax_sums import is_softmax_sum
+from fusion.hlo.terms import Bindings, Term, build, matches
+
+_LEAST_OVERFLOWING_TERM = 2.0**103  # half an ulp of the largest f32
+_EXP_A = ("exponential", "a")
+_EXP_B = ("exponential", "b")
+_SQUARE = ("multiply", "a", "a")
+
+
+class _Regrouping(NamedTuple):
+    written: Term
+    regrouped: Term
+    applies: Callable[[Bindings], bool] = lambda _: True
+
+    def apply(self, value: Instruction, rewriter: Rewriter) -> Instruction | None:
+        bound = next(filter(self.applies, matches(self.written, value, {})), None)
+        if bound is None or value.shape.dtype not in dtypes.FLOATS:
+            return None
+        written = rewriter.add(value.opcode, value.shape, *value.operands)
+        is_finite = rewriter.add("is-finite", value.shape.with_dtype("pred"), written)
+        return rewriter.add("select", value.shape, is_finite, written, build(rewriter, self.regrouped, bound))
+
+
+def as_select(product: Instruction, builder: Builder) -> Instruction | None:
+    if (position := mask_position(product)) is None:
+        return None
+    return masked(builder, product.opcode, product.operands[position], product.operands[1 - position])
+
+
+def _with_balanced_factors(outer: Instruction, rewriter: Rewriter) -> Instruction | None:
+    """`x * 64 * 0.01` as `x * 0.5 * 1.28`, which rounds alike, and overflows only if its result does."""
+    second = _scaling(outer)
+    first = second and _scaling(second.operand)
+    if not first or not second or not first.growth > 1 > second.growth or outer.shape.dtype == "f16":
+        return None  # a kernel computes f16 in f32
+    exponent = 1 - math.frexp(second.growth)[1]
+    value = first.operand
+    for scaling, shift in ((first, -exponent), (second, exponent)):
+        number = math.ldexp(scaling.number, shift if scaling.opcode == "multiply" else -shift)
+        factor = rewriter.splat(outer.shape.dtype, format_scalar(number), outer.shape.dims)
+        value = rewriter.add(scaling.opcode, outer.shape, value, factor)
+    return value
+
+
+class _Scaling(NamedTuple):
+    """A product or a quotient with a constant."""
+
+    opcode: str
+    operand: Instruction
+    number: float
+
+    @property
+    def growth(self) -> float:
+        return abs(self.number if self.opcode == "multiply" else 1 / self.number)
+
+
+def _scaling(value: Instruction) -> _Scaling | None:
+    if value.opcode in ("multiply", "divide") and value.shape.dtype in dtypes.WIDE_FLOATS | dtypes.HALVES:
+        for position in (1, 0) if value.opcode == "multiply" else (1,):
+            if 0 < abs(number := _number(value.operands[position])) < math.inf:
+                return _Scaling(value.opcode, value.operands[1 - position], number)
+    return None
+
+
+def _number(value: Instruction) -> float:
+    """NaN, which fails every comparison, for what is not a constant."""
+    number = splat_value(value)
+    return math.nan if number is None else number
+
+
+def _divides_twice_by_data(bound: Bindings) -> bool:
+    """XLA multiplies by a constant's reciprocal. A softmax's sum is too moderate to take a quotient out of range."""
+    return not any(_is_constant(bound[name]) or is_softmax_sum(bound[name]) for name in "bc")
+
+
+def _is_constant(value: Instruction) -> bool:
+    while value.opcode in opcodes.VIEWS or value.opcode in opcodes.UNARY:
+        value = value.operands[0]
+    return value.opcode == "constant"
+
+
+def _is_no_odd_power(bound: Bindings) -> bool:
+    """XLA multiplies those out, and they keep their sign."""
+    return _number(bound["b"]) % 2 != 1
+
+
+def _doubles(bound: Bindings) -> bool:
+    factor = abs(_number(bound["c"]))
+    return factor > 1 and math.frexp(factor)[0] == 0.5
+
+
+def _adds_extremes(bound: Bindings) -> bool:
+    return all(_LEAST_OVERFLOWING_TERM <= abs(_number(bound[name])) < math.inf for name in "bc")
+
+
+_REGROUPINGS = {
+    "divide-twice": _Regrouping(
+        ("divide", ("divide", "a", "b"), "c"), ("divide", "a", ("multiply", "b", "c")), _divides_twice_by_data
+    ),
+    "divide-by-quotient": _Regrouping(
+        ("divide", "a", ("divide", "b", "c")),
+        ("divide", ("multiply", "a", "c"), "b"),
+        lambda bound: not _is_constant(bound["c"]),
+    ),
+    "log-of-power": _Regrouping(
+        ("log", ("power", "a", "b")), ("multiply", "b", ("log", ("abs", "a"))), _is_no_odd_power
+    ),
+    "rsqrt-of-quotient": _Regrouping(
+        ("rsqrt", ("divide", "b", "a")), ("sqrt", "a"), lambda bound: _number(bound["b"]) == 1
+    ),
+    "common-factor": _Regrouping(
+        ("add", ("multiply", "a", "c"), ("multiply", "b", "c")), ("multiply", ("add", "a", "b"), "c"), _doubles
+    ),
+    "add-twice": _Regrouping(("add", ("add", "a", "b"), "c"), ("add", "a", ("add", "b", "c")), _adds_extremes),
+    "add-and-subtract": _Regrouping(
+        ("subtract", ("add", "a", "b"), "c"), ("add", "a", ("subtract", "b", "c")), _adds_extremes
+    ),
+    "subtract-and-add": _Regrouping(
+        ("add", ("subtract", "b", "a"), "c"), ("subtract", ("add", "b", "c"), "a"), _adds_extremes
+    ),
+    # The XLA of jaxlib 0.10 also does these. Later ones do them only with their fast math.
+    "log-of-exp": _Regrouping(("log", _EXP_A), "a"),
+    "product-of-exps": _Regrouping(("multiply", _EXP_A, _EXP_B), ("exponential", ("add", "a", "b"))),
+    "quotient-of-exps": _Regrouping(("divide", _EXP_A, _EXP_B), ("exponential", ("subtract", "a", "b"))),
+    "power-of-exp": _Regrouping(("power", _EXP_A, "b"), ("exponential", ("multiply", "a", "b"))),
+    "root-of-square": _Regrouping(("sqrt", _SQUARE), ("abs", "a")),
+    "root-of-power": _Regrouping(("sqrt", ("power", "a", "b")), ("abs", "a"), lambda bound: _number(bound["b"]) == 2),
+}
+PATTERNS: tuple[Pattern[Rewriter], ...] = (
+    Pattern("mask-as-select", {"divide", "multiply"}, as_select),
+    Pattern("constant-factors", {"divide", "multiply"}, _with_balanced_factors),
+    *(Pattern(name, {str(rule.written[0])}, rule.apply) for name, rule in _REGROUPINGS.items()),
+)
