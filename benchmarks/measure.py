@@ -2,7 +2,7 @@
 
 import importlib.util
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -44,6 +44,11 @@ def jitted_for_h100(workload: Workload, **options: Any) -> dict[str, Any]:
 
 def time(workload: Workload, interpret: bool = False) -> dict[str, Any]:
     """Our `Timing` and XLA's, and whether the values agree. Raises unless kernels are what runs."""
+    return {name: value for figures in time_in_stages(workload, interpret) for name, value in figures.items()}
+
+
+def time_in_stages(workload: Workload, interpret: bool = False) -> Iterator[dict[str, Any]]:
+    """The figures of `time`, each as soon as it is known."""
     arguments = random_arguments(workload)
     fused = fusion.jit(workload.function, strict=True, convolutions=True, interpret=interpret)
     ours, xla = (jitted.lower(*arguments).compile() for jitted in (fused, jax.jit(workload.function)))
@@ -53,13 +58,13 @@ def time(workload: Workload, interpret: bool = False) -> dict[str, Any]:
     want = xla(*arguments)
     checks = [_check(workload, arguments, ours(*arguments), want) for _ in range(2)]
     del want
-    return {
-        "ours": time_function(ours, arguments)._asdict(),
-        "xla": time_function(xla, arguments)._asdict(),
+    yield {
         "floor": workload.floor,
         "error": float(np.max([error for error, _ in checks])),
         "wrong": not all(is_right for _, is_right in checks),
     }
+    yield {"ours": time_function(ours, arguments)._asdict()}
+    yield {"xla": time_function(xla, arguments)._asdict()}
 
 
 def time_chunked(workload: Workload, limit: int, interpret: bool = False) -> dict[str, Any]:

@@ -11,9 +11,11 @@ from functools import partial
 import pytest
 
 from benchmarks.gpu_check import __main__ as command
+from benchmarks.gpu_check.pytest_steps import ROOT, run_tests
 from benchmarks.gpu_check.results import Results, State
 from benchmarks.gpu_check.runner import run_steps
-from benchmarks.gpu_check.steps import ROOT, Step, all_steps
+from benchmarks.gpu_check.steps import Step, all_steps
+from benchmarks.suites import SUITES
 
 SETTING = {"tiny": False, "source": "first"}
 
@@ -29,7 +31,8 @@ def run(folder, steps, seconds=60, step_seconds=60, setting=SETTING):
 
 
 def recorded(folder):
-    return [json.loads(line)["step"].removeprefix("table: ") for line in (folder / "results.jsonl").open()]
+    records = map(json.loads, (folder / "results.jsonl").read_text().splitlines())
+    return [record["step"].removeprefix("table: ") for record in records if record["finished"]]
 
 
 def test_it_goes_on_after_an_error_a_crash_a_hang_and_a_wrong_value(tmp_path):
@@ -78,12 +81,47 @@ def test_a_line_that_was_cut_off_costs_only_its_own_step(tmp_path):
     assert run(tmp_path, steps) == [State.PASSED] * 2
 
 
-def test_the_tests_come_first_and_then_the_main_jobs():
+@pytest.mark.parametrize(
+    ("then", "seconds", "state"),
+    [("__import__('time').sleep(600)", 3, State.NOT_RUN), ("__import__('os').abort()", 60, State.FAILED)],
+    ids=["time runs out", "it crashes"],
+)
+def test_a_step_that_is_cut_off_keeps_what_it_had_found(then, seconds, state, tmp_path):
+    steps = [step("first", dict), step("cut off", map, eval, ["{'early': 1.25}", then])]
+    assert run(tmp_path, steps, seconds) == [State.PASSED, state]
+    Results(tmp_path, SETTING).write_report(steps)
+    assert "| cut off | 1.25 |" in (tmp_path / "report.md").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tiny", [True, False], ids=["one process", "several"])
+def test_each_test_is_reported_as_it_ends(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTEST_XDIST_AUTO_NUM_WORKERS", "1")
+    (tmp_path / "conftest.py").write_text(
+        "def pytest_addoption(parser): parser.addoption('--gpu', action='store_true')"
+    )
+    tests = "import pytest\npytestmark = pytest.mark.gpu\ndef test_right(): pass\ndef test_wrong(): assert 0\n"
+    (tmp_path / "test_two.py").write_text(tests)
+    *each, last = run_tests(str(tmp_path / "test_two.py"), tiny)
+    assert [(figures["passed"], figures["failed"], figures["wrong"]) for figures in each] == [
+        (1, 0, False),
+        (1, 1, True),
+    ]
+    assert each[1]["outcome"].endswith("::test_wrong") and last["wrong"]
+
+
+def test_what_matters_most_comes_first():
     names = [each.name for each in all_steps(tiny=False)]
-    tests = [name for name in names if name.startswith("tests: ")]
-    assert names[: len(tests)] == tests and tests[0].endswith("test_on_gpu.py")
-    assert names[len(tests) :][:2] == ["rows: cross-entropy + grad 128256", "blocks: transformer block"]
-    assert len(set(names)) == len(names)
+    rows = [name for name in names if name.startswith("rows: ") and "torch" not in name]
+    beside_cudnn = [
+        "attention: causal attention 4096",
+        "attention-backward: causal attention + grad, heads of 128",
+        "steps: pre-training step",
+    ]
+    first = ["tests: tests/jax_api/test_on_gpu.py", "copy: bandwidth", *rows]
+    first += [name + rival for name in beside_cudnn for rival in ("", ", cuDNN")]
+    assert names[: len(first)] == first
+    assert len(rows) == len(SUITES["rows"]) and len(set(names)) == len(names)
 
 
 @pytest.mark.parametrize(

@@ -1,1 +1,1 @@
-"""`make gpu-check`: the GPU tests and then the benchmarks, as steps that survive failures and time limits."""
+"""`make gpu-check`: the GPU tests and the benchmarks, as steps that survive failures and time limits."""

@@ -1,4 +1,4 @@
-"""Runs the GPU tests and then the benchmarks. Run it again to go on where it stopped.
+"""Runs the GPU tests and the benchmarks, the most valuable first. Run it again to go on where it stopped.
 
 Exits with 0 if every step has passed, 1 if one failed, 2 if it cannot start, and 3 if time ran out first.
 """
@@ -36,9 +36,10 @@ def main() -> int:
     if arguments.tiny:
         os.environ["JAX_PLATFORMS"] = "cpu"
     # These import JAX, which reads the environment.
+    from benchmarks.gpu_check.pytest_steps import ROOT
     from benchmarks.gpu_check.results import Results, State
     from benchmarks.gpu_check.runner import run_steps
-    from benchmarks.gpu_check.steps import ROOT, all_steps, describe_device
+    from benchmarks.gpu_check.steps import all_steps, describe_device
     from benchmarks.gpu_check.worker import StepFailed, Worker
 
     steps = all_steps(arguments.tiny)
@@ -52,7 +53,7 @@ def main() -> int:
     folder.mkdir(parents=True, exist_ok=True)
     probe, log = Worker(), folder / "log.txt"  # this process must not hold the GPU
     try:
-        device = probe.run(describe_device, log, 60 * arguments.step_minutes)
+        (device,) = probe.run(describe_device, log, 60 * arguments.step_minutes)
     except (StepFailed, TimeoutError) as error:
         return _cannot_start(f"JAX did not start: {error!r}; see {log}")
     finally:

@@ -17,7 +17,7 @@ from benchmarks.suites import SUITES
 class State(IntEnum):
     """In the order in which a resumed run takes the steps."""
 
-    NOT_RUN = 0
+    NOT_RUN = 0  # or cut off
     FAILED = 1
     OUTDATED = 2  # it passed, but with other code, libraries or hardware
     PASSED = 3
@@ -26,7 +26,9 @@ class State(IntEnum):
 class Results:
     def __init__(self, folder: Path, setting: dict[str, Any]) -> None:
         """`setting` describes all that a result depends on. Only results of this setting are reported."""
-        self._file, self.report, self._setting = folder / "results.jsonl", folder / "report.md", setting
+        self._file = folder / "results.jsonl"
+        self.report = folder / "report.md"
+        self._setting = setting
         self._latest: dict[str, dict[str, Any]] = {}
         for line in self._file.read_text("utf-8").splitlines() if self._file.exists() else ():
             with suppress(json.JSONDecodeError):  # a run was killed while it wrote this line
@@ -38,11 +40,21 @@ class Results:
             return State.NOT_RUN
         if record["failure"]:
             return State.FAILED
+        if not record.get("finished", True):
+            return State.NOT_RUN
         return State.PASSED if record["setting"] == self._setting else State.OUTDATED
 
-    def add(self, step: Step, figures: dict[str, Any], failure: str, seconds: float) -> None:
-        record = {"step": step.name, "failure": failure, "figures": figures, "took": round(seconds, 1)}
-        self._latest[step.name] = record = record | {"setting": self._setting}
+    def add(self, step: Step, figures: dict[str, Any], failure: str, seconds: float, is_finished: bool) -> None:
+        """A step's last line replaces its earlier ones, which keep what it had found if the run is cut off."""
+        record = {
+            "step": step.name,
+            "failure": failure,
+            "figures": dict(figures),
+            "took": round(seconds, 1),
+            "finished": is_finished,
+            "setting": self._setting,
+        }
+        self._latest[step.name] = record
         is_cut = self._file.exists() and not self._file.read_bytes().endswith(b"\n")
         with open(self._file, "a", encoding="utf-8") as file:
             file.write("\n" * is_cut + json.dumps(record) + "\n")
@@ -67,7 +79,10 @@ class Results:
         for table, rows in found.items():
             yield f"\n## {table}\n"
             if table in SUITES:
-                yield from tables.timed_table(((name, row) for name, row in rows.items() if "ours" in row), copy)
+                yield from tables.timed_table(((name, row) for name, row in rows.items() if "xla" in row), copy)
+                for name, row in rows.items():
+                    if "error" in row and "xla" not in row:
+                        yield f"\n{name} was cut off after {json.dumps(row)}"
             else:
                 yield from tables.plain_table(rows)
         if failed := [step for step in steps if self.state(step) is State.FAILED]:

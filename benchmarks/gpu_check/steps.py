@@ -5,97 +5,92 @@ A new workload or a new file of tests marked `gpu` becomes a step by itself. For
 """
 
 import os
-import subprocess
-import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from benchmarks import measure, tanh, train_step
+from benchmarks.gpu_check.pytest_steps import SHARE_MEMORY, files_with_gpu_tests, run_tests
+from benchmarks.gpu_check.worker import Outcome
 from benchmarks.suites import SUITES
-from benchmarks.workloads import Workload
 
-ROOT = Path(__file__).parents[2]
-TESTS, COPY = "tests", "copy"
-_FIRST_TESTS = "test_on_gpu.py"  # if no custom call runs, nothing else is worth reading
+TESTS = "tests"
+COPY = "copy"
+TORCH = "torch.compile"
 _MAIN_WORKLOAD = "cross-entropy + grad 128256"
-_SHARE_MEMORY = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 
 
 class Step(NamedTuple):
-    """One result. `run` returns figures that JSON can hold, and fails by raising or by giving a true "wrong".
+    """`run` returns figures that JSON can hold, or yields them as they come. It fails by raising, or by a true "wrong".
 
     It runs in another process, so it must be picklable. Steps with the same table and row share a line of the report.
     """
 
     table: str
     row: str
-    run: Callable[[], dict[str, Any]]
+    run: Callable[[], Outcome]
     rival: str = ""
 
     @property
     def name(self) -> str:
-        return f"{self.table}: {self.row}" + f", {self.rival}" * bool(self.rival)
+        return f"{self.table}: {self.row}, {self.rival}" if self.rival else f"{self.table}: {self.row}"
+
+    @property
+    def library(self) -> str:
+        """Which holds the GPU's memory. JAX reserves most of it, so steps of another library need a new process."""
+        if self.table == TESTS:
+            return "pytest"
+        return "torch" if self.rival == TORCH else "jax"
 
 
 def all_steps(tiny: bool) -> list[Step]:
     """With `tiny`, the same steps on a few elements, with interpreted kernels."""
-    timed = {table: list(_timed(table, workloads, tiny)) for table, workloads in SUITES.items()}
-    main = next(step for step in timed["rows"] if step.row == _MAIN_WORKLOAD)
-    timed["rows"].remove(main)
-    model = train_step.TINY if tiny else train_step.Model()
-    return [
-        *_tests(tiny),
-        main,
-        *timed.pop("blocks"),
-        *timed.pop("steps"),
-        *_chunked(tiny),
+    first = [
+        # If a kind of kernel gives wrong values, its time is not worth reading.
+        _tests("tests/jax_api/test_on_gpu.py", tiny),
         Step(COPY, "bandwidth", partial(measure.time_copy, 2**12 if tiny else 2**30)),
-        *timed.pop("rows"),
-        *timed.pop("attention-backward"),
-        *timed.pop("attention"),
-        *_rivals("cuDNN", "time_cudnn", lambda workload: workload.cudnn_twin, tiny),
+        *_timed("rows", tiny, only=_MAIN_WORKLOAD),
+        *_timed("rows", tiny),
+        *_timed("attention", tiny, only="causal attention 4096"),
+        *_timed("attention-backward", tiny, only="causal attention + grad, heads of 128"),
+        *_timed("steps", tiny, only="pre-training step"),
+    ]
+    model = train_step.TINY if tiny else train_step.Model()
+    later = [
+        *(step for table in ("attention", "attention-backward", "steps", "blocks") for step in _timed(table, tiny)),
+        *(_tests(path, tiny) for path in files_with_gpu_tests()),
+        *_chunked(tiny),
         Step("training step", "Llama", partial(train_step.time, model, interpret=tiny)),
-        *(step for steps in timed.values() for step in steps),
-        *_rivals("torch.compile", "time_torch", lambda workload: workload.torch_twin, tiny),
+        *(step for table in SUITES for step in _timed(table, tiny)),
+        *_in_torch(tiny),
         *(
             Step("tanh", f"{dtype}{', fast' * fast}", partial(tanh.figures, jnp.dtype(dtype), fast, tiny))
             for dtype in tanh.TYPES
             for fast in (False, True)
         ),
     ]
+    return list({step.name: step for step in first + later}.values())  # each where it is first named
 
 
 def describe_device() -> dict[str, Any]:
     return {"platform": jax.default_backend(), "device": jax.devices()[0].device_kind}
 
 
-def _tests(tiny: bool) -> list[Step]:
-    files = [file for file in (ROOT / "tests").rglob("test_*.py") if "pytest.mark.gpu" in file.read_text("utf-8")]
-    paths = [str(file.relative_to(ROOT)) for file in sorted(files, key=lambda file: (file.name != _FIRST_TESTS, file))]
-    return [Step(TESTS, path, partial(_run_tests, path, tiny)) for path in paths]
+def _tests(path: str, tiny: bool) -> Step:
+    return Step(TESTS, path, partial(run_tests, path, tiny))
 
 
-def _run_tests(path: str, tiny: bool) -> dict[str, Any]:
-    """The tests spend their time compiling small kernels, so several processes share the GPU."""
-    command = [sys.executable, "-m", "pytest", "--gpu", "-m", "gpu", "-q", "--tb=short", "--color=no", path]
-    command += ["-n", "0" if tiny else "auto", "--maxprocesses", "8"]
-    with subprocess.Popen(
-        command, cwd=ROOT, env=os.environ | _SHARE_MEMORY, stdout=subprocess.PIPE, text=True
-    ) as process:
-        outcome = ""
-        for line in process.stdout or ():
-            print(line, end="", flush=True)  # into the log now, in case time runs out
-            outcome = line.strip() or outcome
-    return {"outcome": outcome, "wrong": process.returncode != 0}
-
-
-def _timed(table: str, workloads: Sequence[Workload], tiny: bool) -> Iterator[Step]:
-    return (Step(table, w.name, partial(_measure, "time", table, w.name, tiny, interpret=tiny)) for w in workloads)
+def _timed(table: str, tiny: bool, only: str | None = None) -> Iterator[Step]:
+    """The suite's workloads, each followed at once by cuDNN's version, if it has one."""
+    for workload in SUITES[table]:
+        name = workload.name
+        if only in (None, name):
+            yield Step(table, name, partial(_measure, "time_in_stages", table, name, tiny, interpret=tiny))
+            if workload.cudnn_twin:
+                yield Step(table, name, partial(_measure, "time_cudnn", table, name, tiny), "cuDNN")
 
 
 def _chunked(tiny: bool) -> Iterator[Step]:
@@ -104,15 +99,16 @@ def _chunked(tiny: bool) -> Iterator[Step]:
         yield Step("chunked loss", f"language head under {name}", run)
 
 
-def _rivals(rival: str, measurement: str, has_twin: Callable[[Workload], object], tiny: bool) -> Iterator[Step]:
+def _in_torch(tiny: bool) -> Iterator[Step]:
     for table, workloads in SUITES.items():
-        for workload in filter(has_twin, workloads):
-            yield Step(table, workload.name, partial(_measure, measurement, table, workload.name, tiny), rival)
+        for workload in workloads:
+            if workload.torch_twin:
+                yield Step(table, workload.name, partial(_measure, "time_torch", table, workload.name, tiny), TORCH)
 
 
-def _measure(measurement: str, table: str, name: str, tiny: bool, **options: int) -> dict[str, Any]:
+def _measure(measurement: str, table: str, name: str, tiny: bool, **options: int) -> Outcome:
     """Takes the workload by name, because JAX's transformed functions cannot be pickled."""
     if measurement == "time_torch":
-        os.environ.update(_SHARE_MEMORY)  # in time, since each rival starts in a new process
+        os.environ.update(SHARE_MEMORY)  # in time, since torch's steps start in a new process
     workload = next(workload for workload in SUITES[table] if workload.name == name)
     return getattr(measure, measurement)(workload.shrunk() if tiny else workload, **options)

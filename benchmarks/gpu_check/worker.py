@@ -4,12 +4,16 @@ import multiprocessing
 import os
 import signal
 import sys
+import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
+
+Figures = dict[str, Any]
+Outcome = Figures | Iterator[Figures]
 
 
 class StepFailed(Exception):
@@ -22,21 +26,30 @@ class Worker:
     def __init__(self) -> None:
         self._process: Any = None
 
-    def run(self, function: Callable[[], dict[str, Any]], log: Path, seconds: float) -> dict[str, Any]:
-        """What the function returns; what it prints is added to `log`. Raises StepFailed or TimeoutError."""
+    def run(self, function: Callable[[], Outcome], log: Path, seconds: float) -> Iterator[Figures]:
+        """What the function returns, or each thing that it yields. Raises StepFailed or TimeoutError.
+
+        What it prints is added to `log`.
+        """
+        deadline = time.monotonic() + seconds
         if not self._process:
             self._start()
         try:
             self._connection.send((function, log))
-            has_answered = self._connection.poll(seconds)
-            answer = self._connection.recv() if has_answered else TimeoutError()
+            while (answer := self._receive(deadline)) is not None:
+                if isinstance(answer, Exception):
+                    self.stop()  # after an illegal access, CUDA fails every later call in the process
+                    raise answer
+                yield answer
         except (EOFError, ConnectionError):
             self._process.join(timeout=5)
-            answer = StepFailed(f"its process died with status {self._process.exitcode}")
-        if isinstance(answer, Exception):
-            self.stop()  # after an illegal access, CUDA fails every later call in the process
-            raise answer
-        return answer
+            status = self._process.exitcode
+            self.stop()
+            raise StepFailed(f"its process died with status {status}") from None
+
+    def _receive(self, deadline: float) -> Figures | Exception | None:
+        has_answered = self._connection.poll(max(deadline - time.monotonic(), 0))
+        return self._connection.recv() if has_answered else TimeoutError()
 
     def stop(self) -> None:
         """Ends the process with all that it started, which frees the GPU's memory."""
@@ -63,10 +76,13 @@ def _serve(connection: Connection) -> None:
             with open(log, "a") as file:
                 os.dup2(file.fileno(), 1)
                 os.dup2(file.fileno(), 2)
+            ending = None
             try:
-                answer = function()
+                outcome = function()
+                for figures in outcome if isinstance(outcome, Iterator) else [outcome]:
+                    connection.send(figures)
             except Exception as error:
                 traceback.print_exc()
-                answer = StepFailed(f"{type(error).__name__}: {error}".splitlines()[0][:300])
+                ending = StepFailed(f"{type(error).__name__}: {error}".splitlines()[0][:300])
             sys.stdout.flush()
-            connection.send(answer)
+            connection.send(ending)

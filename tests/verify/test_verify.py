@@ -95,12 +95,21 @@ def test_a_big_region_runs_on_few_rows_with_its_own_schedule():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("fast_math", [False, True])
-@pytest.mark.parametrize("file", sorted(FIXTURES.glob("*.hlo")), ids=lambda file: file.name)
+@pytest.mark.parametrize(
+    ("file", "fast_math"),
+    [
+        pytest.param(file, fast_math, id=file.stem + "-fast" * fast_math)
+        for file in sorted(FIXTURES.glob("*.hlo"))
+        if ".golden" not in file.name and file.stem != "wrong_axis"  # nothing in those is left to fuse
+        for fast_math in (False, True)
+        if not fast_math or " tanh(" in file.read_text()
+    ],
+)
 def test_the_fixtures_verify_on_the_gpu(file, fast_math):
     from fusion.runtime import gpu
 
     device = fusion.get_device(gpu.attached_architecture(), fast_math=fast_math)
-    plan = plan_module(fusion.load(file), device, scope=Scope(convolutions=True))
+    plan = plan_module(fusion.load(file), device, scope=Scope(convolutions=True, force=True))
+    assert plan.fusions
     verdicts = verify_plan(plan, lambda *run: gpu.run_on_gpu(*run, device=device))
     assert [verdict.mismatch for _, verdict in verdicts if verdict.mismatch] == []
