@@ -6,12 +6,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 f32 = jnp.float32
 _ROW_LENGTHS = (128, 768, 1000, 2048, 4096, 8192, 16384, 32000, 50257, 131072)
 _ELEMENTS = (2**24, 2**25, 2**26)
-_SMALL_ROW_LENGTHS, _SMALL_ROWS = (16, 24, 37, 64), (8, 12)
+_SMALL_ROW_LENGTHS = (16, 24, 37, 64)
+_SMALL_ROWS = (8, 12)
 
 
 class Argument(NamedTuple):
@@ -24,7 +26,8 @@ class Inputs:
 
     def __init__(self, dtype: Any, values: tuple[Array, ...] | None = None) -> None:
         self.arguments: list[Argument] = []
-        self._dtype, self._values = dtype, values
+        self._dtype = dtype
+        self._values = values
 
     def floats(self, *shape: int, dtype: Any = None) -> Array:
         return self._next(Argument(jax.ShapeDtypeStruct(shape, dtype or self._dtype), None))
@@ -58,7 +61,8 @@ def _standardized(x: Array, axis: int = -1) -> Array:
 
 def _one_pass_norm(x: Array, new: Inputs) -> Array:
     h = x.astype(f32)
-    mean, square = h.mean(-1, keepdims=True), (h * h).mean(-1, keepdims=True)
+    mean = h.mean(-1, keepdims=True)
+    square = (h * h).mean(-1, keepdims=True)
     return ((h - mean) * lax.rsqrt(jnp.maximum(square - mean * mean, 0) + 1e-5) * new.per_column(x)).astype(x.dtype)
 
 
@@ -167,15 +171,21 @@ def program(seed: int, small: bool = False) -> Program:
     """A `small` one has the same steps, on a matrix that an interpreter can take."""
     draw = random.Random(seed)
     source = draw.choice(["argument"] * 5 + ["dot"] + list(SOURCES))
-    before, diamond = draw.sample(list(NEIGHBOURS), draw.randint(0, 2)), draw.choice(list(DIAMONDS))
-    after, sink = draw.sample(list(NEIGHBOURS), draw.randint(0, 2)), draw.choice(["result"] * 4 + list(SINKS))
+    before = draw.sample(list(NEIGHBOURS), draw.randint(0, 2))
+    diamond = draw.choice(list(DIAMONDS))
+    after = draw.sample(list(NEIGHBOURS), draw.randint(0, 2))
+    sink = draw.choice(["result"] * 4 + list(SINKS))
     if diamond in _PER_ROW:
-        after, sink = [], draw.choice(["result", "mean square"])
-    has_gradient, dtype = draw.random() < 0.5, draw.choice([jnp.bfloat16, jnp.bfloat16, jnp.float16, f32, f32])
+        after = []
+        sink = draw.choice(["result", "mean square"])
+    has_gradient = draw.random() < 0.5
+    dtype = draw.choice([jnp.bfloat16, jnp.bfloat16, jnp.float16, f32, f32])
     columns = draw.choice(_ROW_LENGTHS)
     rows = draw.choice(_ELEMENTS) // columns // 8 * 8
     if small:
-        rows, columns, dtype = draw.choice(_SMALL_ROWS), draw.choice(_SMALL_ROW_LENGTHS), f32
+        rows = draw.choice(_SMALL_ROWS)
+        columns = draw.choice(_SMALL_ROW_LENGTHS)
+        dtype = f32
     steps = [*map(NEIGHBOURS.__getitem__, before), DIAMONDS[diamond], *map(NEIGHBOURS.__getitem__, after), SINKS[sink]]
 
     def run(new: Inputs) -> Array:
@@ -184,6 +194,12 @@ def program(seed: int, small: bool = False) -> Program:
             x = step(x, new)
         return x
 
+    name = f"[{rows},{columns}] {', '.join([source, *before, diamond.upper(), *after, sink])}"
+    return as_program(name, run, dtype, has_gradient)
+
+
+def as_program(name: str, run: Callable[[Inputs], Array], dtype: Any, has_gradient: bool) -> Program:
+    """Its arguments are the arrays that `run` asks for, after the cotangent if it has a gradient."""
     recorded = Inputs(dtype)
     result = jax.eval_shape(lambda: run(recorded))
     floats = [number for number, argument in enumerate(recorded.arguments) if argument.limit is None]
@@ -199,8 +215,17 @@ def program(seed: int, small: bool = False) -> Program:
         output, pull_back = jax.vjp(of_floats, *(values[number] for number in floats))
         return output, pull_back(cotangent)
 
-    name = f"{jnp.dtype(dtype).name}[{rows},{columns}] {', '.join([source, *before, diamond.upper(), *after, sink])}"
+    name = jnp.dtype(dtype).name + name
     if not has_gradient:
         return Program(name, forward, recorded.arguments)
     cotangent = Argument(jax.ShapeDtypeStruct(result.shape, result.dtype), None)
     return Program(f"{name}, gradient", with_gradient, [cotangent, *recorded.arguments])
+
+
+def values_for(arguments: list[Argument], seed: int) -> list[np.ndarray]:
+    generator = np.random.default_rng(seed)
+
+    def drawn(shape: tuple[int, ...], limit: int | None) -> np.ndarray:
+        return generator.normal(size=shape) if limit is None else generator.integers(limit, size=shape)
+
+    return [drawn(each.type.shape, each.limit).astype(each.type.dtype) for each in arguments]

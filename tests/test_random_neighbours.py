@@ -4,23 +4,14 @@ import jax
 import numpy as np
 
 import fusion
-from benchmarks.neighbours import program
+from benchmarks.neighbours import program, values_for
+from benchmarks.never_worse import has_right_values
 from fusion.plan.judge import Verdict
 from tests.tables import sampled
 
 
 def pytest_generate_tests(metafunc):
     metafunc.parametrize("seed", sampled(range(60), range(6)))
-
-
-def values_for(arguments, seed):
-    generator = np.random.default_rng(seed)
-    return [
-        (generator.normal(size=type_.shape) if limit is None else generator.integers(limit, size=type_.shape)).astype(
-            type_.dtype
-        )
-        for type_, limit in arguments
-    ]
 
 
 def check(seed):
@@ -40,3 +31,7 @@ def test_so_do_those_of_the_most_trimmed_regions(seed, monkeypatch):
     monkeypatch.setattr(Verdict, "may_gain_by_trimming", True)
     monkeypatch.setattr(Verdict, "clearly_beats", lambda *_: True)
     check(seed)
+
+
+def test_so_do_those_of_chains_of_products(seed):
+    assert has_right_values(2 * seed + 1)

@@ -54,7 +54,9 @@ def kernels_of(optimised_hlo: str, folder: Path) -> Iterator[Kernel]:
         if "triton_kernel_call" in instruction.attributes.get("custom_call_target", ""):
             launches = _triton_launches(instruction.attributes["backend_config"])
             yield kernel._replace(name=launches[0].name, launches=launches, is_ours=True)
-        elif flops := _flops(instruction):  # with no GPU to tune on, XLA gives its products tiles that it never would
+        elif flops := product_flops(
+            instruction
+        ):  # with no GPU to tune on, XLA gives its products tiles that it never would
             yield kernel._replace(flops=flops)
         else:
             yield kernel._replace(launches=emitted.get(instruction.name, []))
@@ -90,9 +92,10 @@ def _emitted_by_xla(folder: Path) -> dict[str, list[Launch]]:
     return launches
 
 
-def _flops(instruction: Instruction) -> int:
+def product_flops(instruction: Instruction) -> int:
+    """Of a kernel of XLA's. One in TF32 counts twice."""
     if instruction.opcode == "fusion":
-        return sum(map(_flops, instruction.callees[0].instructions))
+        return sum(map(product_flops, instruction.callees[0].instructions))
     attributes = instruction.attributes
     if labels := re.search(r"_(\w+)->", attributes.get("dim_labels", "")):
         filters = instruction.operands[1].shape

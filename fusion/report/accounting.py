@@ -68,7 +68,8 @@ def _comes_back(instruction: Instruction, users: Mapping[Instruction, list[Instr
     """Whether a step soon after it combines its result with the data that it reduced."""
     array = reduced_array(instruction)
     data = {v for v in computed_from([array]) if v.shape.size == array.shape.size and v.opcode != "broadcast"}
-    seen, pending = {instruction}, deque([instruction])
+    seen = {instruction}
+    pending = deque([instruction])
     while pending and len(seen) < _MOST_SEARCHED:
         for user in users[pending.popleft()][:_MOST_SEARCHED]:
             if user in seen or user.opcode not in _PASSES_ON:

@@ -43,7 +43,8 @@ _SHARDING_TARGETS = ("Sharding", "SPMDFullToShardShape", "SPMDShardToFullShape",
 
 def advice_for(missed: Missed, device: Device) -> str | None:
     """None where nothing is wrong, or nothing would help."""
-    code, blocker = missed.obstacle.code, missed.obstacle.blocker
+    code = missed.obstacle.code
+    blocker = missed.obstacle.blocker
     if code == RemarkCode.NOT_PROFITABLE:
         return _for_a_loss(blocker)
     if blocker is None:

@@ -31,7 +31,8 @@ def bench_blocks(entries: Sequence[dict[str, Any]], device: str, timed: bool) ->
     header = ["count", "pattern", "shape", "kernels", f"XLA's {figure}", "ours", ratio, "name"]
     rows = []
     for entry in sorted(entries, key=lambda e: e["count"] * (e["fusion"][key] - e["xla"][key])):
-        xla, ours = entry["xla"], entry["fusion"]
+        xla = entry["xla"]
+        ours = entry["fusion"]
         gain = xla[key] / ours[key]
         colour = "green" if gain > 1.05 else "red" if gain < 0.95 else ""
         figures = [f"{xla['kernels']} -> {ours['kernels']}", text(xla[key]), text(ours[key])]

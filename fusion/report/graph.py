@@ -9,9 +9,13 @@ import networkx as nx
 from fusion.hlo.ir import Instruction
 from fusion.report.markup import escaped
 
-_HEIGHT, _ROW_GAP, _COLUMN_GAP, _MARGIN = 36, 10, 18, 8
+_HEIGHT = 36
+_ROW_GAP = 10
+_COLUMN_GAP = 18
+_MARGIN = 8
 _LANE = 4  # the height that an edge takes where it passes a column
-_CHARACTER, _LONGEST_LABEL = 7.25, 24  # at the 12 px of page.css; a graph that is too wide scrolls, and never shrinks
+_CHARACTER = 7.25
+_LONGEST_LABEL = 24  # at the 12 px of page.css; a graph that is too wide scrolls, and never shrinks
 _MOST_WITH_ALL_SHAPES = 10  # nodes; in a larger graph, only those with a role spend room on their dimensions
 
 Node = Instruction | tuple[Instruction, int]  # or the place where a value's edges pass a column
@@ -87,7 +91,8 @@ def _place(
 
 
 def _without_overlap(wanted: Mapping[Node, float]) -> dict[Node, float]:
-    placed, bottom = {}, -float("inf")
+    placed = {}
+    bottom = -float("inf")
     for node in sorted(wanted, key=wanted.__getitem__):
         height = _HEIGHT if isinstance(node, Instruction) else _LANE
         placed[node] = max(wanted[node], bottom + height / 2)
@@ -114,7 +119,8 @@ def _edge(source: Instruction, target: Instruction, route: Sequence[Box]) -> str
 
 def _box(instruction: Instruction, labels: list[str], box: Box, roles: Sequence[str]) -> str:
     left, middle, width = box
-    name, (operation, shape) = escaped(instruction.name), map(escaped, labels)
+    name = escaped(instruction.name)
+    (operation, shape) = map(escaped, labels)
     title = f"{name} = {escaped(str(instruction.shape))}" + "".join(f", {role}" for role in roles)
     return (
         f'<g class="{" ".join(["node", *roles])}" data-name="{name}" tabindex="0" role="button" '

@@ -18,7 +18,8 @@ _SKIPS_BLOCKS = "Attention skips fully masked blocks. That assumes finite inputs
 
 
 def notes_on(fusion: Fusion, device: Device) -> list[str]:
-    region, notes = fusion.region, list(fusion.notes)
+    region = fusion.region
+    notes = list(fusion.notes)
     if obstacle := fusion.match.not_attention:
         notes.append(f"Not fused as attention ({obstacle.code}): {obstacle.reason}.")
     if region.contractions and not region.windowed:

@@ -16,9 +16,11 @@ from fusion.report.sections import Section, Sections
 
 
 def as_page(report: Report) -> str:
-    fusions, missed = fold_fusions(report), fold_missed(report)
+    fusions = fold_fusions(report)
+    missed = fold_missed(report)
     sections = Sections(report._plan, report._folder)
-    of_fusions, of_missed = list(map(sections.of_fusion, fusions)), list(map(sections.of_missed, missed))
+    of_fusions = list(map(sections.of_fusion, fusions))
+    of_missed = list(map(sections.of_missed, missed))
     script = _asset("page.js")
     return Template(_asset("page.html")).substitute(
         title=escaped(report.module or "fusion"),

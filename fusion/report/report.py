@@ -128,7 +128,8 @@ def compute_types(fusion: Fusion, device: Device) -> list[str]:
 
 
 def _fusion_entry(fusion: Fusion, device: Device) -> FusionEntry:
-    match, body = fusion.match, fusion.region.body
+    match = fusion.match
+    body = fusion.region.body
     reduced = (instruction.operands[0] for instruction in body.instructions if instruction.opcode == "reduce")
     seed = (match.reductions or [i for i in match.covered if i.opcode in opcodes.PRODUCTS][::-1])[0]
     return FusionEntry(
@@ -156,7 +157,8 @@ def _fusion_entry(fusion: Fusion, device: Device) -> FusionEntry:
 
 
 def _missed_entry(missed: Missed, device: Device) -> MissedEntry:
-    instruction, blocker = missed.instruction, missed.obstacle.blocker
+    instruction = missed.instruction
+    blocker = missed.obstacle.blocker
     return MissedEntry(
         instruction=instruction.name,
         code=missed.obstacle.code.value,
@@ -177,5 +179,6 @@ def _missed_entry(missed: Missed, device: Device) -> MissedEntry:
 def _estimate_entry(obstacle: Obstacle) -> EstimateEntry | None:
     if not isinstance(obstacle, Loss):
         return None
-    fused, without = obstacle.fused, obstacle.without
+    fused = obstacle.fused
+    without = obstacle.without
     return EstimateEntry(fused.traffic, fused.scratch, without.traffic, without.scratch, fused.seconds, without.seconds)

@@ -34,10 +34,13 @@ class Sections:
     """Takes a plan and the folder of its input, and gives the section of each folded entry of its report."""
 
     def __init__(self, plan: FusionPlan, folder: str | None) -> None:
-        self._plan, self._folder, self._surroundings = plan, folder, Surroundings(plan.computations)
+        self._plan = plan
+        self._folder = folder
+        self._surroundings = Surroundings(plan.computations)
 
     def of_fusion(self, group: Group[FusionEntry]) -> Section:
-        entry, fusion = group.first, self._plan.fusions[group.index]
+        entry = group.first
+        fusion = self._plan.fusions[group.index]
         body = fusion.match.region.body
         reductions = [instruction for instruction in body.instructions if instruction.opcode == "reduce"]
         roles: Roles = {}
@@ -46,7 +49,8 @@ class Sections:
                 roles.setdefault(instruction, []).append(role)
         # An operand's line is the one that computes it; for an argument of the program, the first that reads it.
         outside = self._surroundings.named(fusion.match.operands, fusion.match.covered[0])
-        users, sources = body.users(), {i: i.source for i in body.instructions}
+        users = body.users()
+        sources = {i: i.source for i in body.instructions}
         for parameter, operand in zip(body.parameters, outside, strict=True):
             sources[parameter] = (operand and operand.source) or _first_source(users[parameter])
         moved, saved = map(wording.size_text, (entry.bytes_after, entry.bytes_saved // max(entry.runs, 1)))
@@ -65,7 +69,8 @@ class Sections:
         return _section(f"fusion-{group.index}", content, keywords)
 
     def of_missed(self, group: Group[MissedEntry]) -> Section:
-        entry, picture = group.first, self._surroundings.of(self._plan.missed[group.index])
+        entry = group.first
+        picture = self._surroundings.of(self._plan.missed[group.index])
         sources = {i: i.source for i in picture.instructions}
         for operand in (i for i in picture.instructions if not i.source and "operand" in picture.roles.get(i, ())):
             sources[operand] = _first_source([user for user in picture.instructions if operand in user.operands])

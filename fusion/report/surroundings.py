@@ -37,13 +37,17 @@ class Surroundings:
 
     def of(self, missed: Missed) -> Picture:
         """The way from a reduction's input, through its blocker, to where it comes back; and every operand of those."""
-        reduce, blocker, home = missed.instruction, missed.obstacle.blocker, self._home[missed.instruction]
+        reduce = missed.instruction
+        blocker = missed.obstacle.blocker
+        home = self._home[missed.instruction]
         if home not in self._users:
             self._users[home] = home.users()
-        users, path = self._users[home], [reduce]
+        users = self._users[home]
+        path = [reduce]
         name = blocker.name if blocker else None  # the matcher may have looked at a copy
         if blocker and (way := _way(reduce, lambda i: i.name == name, users)):
-            path, blocker = way, way[-1]
+            path = way
+            blocker = way[-1]
         elif blocker and blocker in users:  # an earlier stage of the reduction
             path = _way(blocker, lambda i: i is reduce, users) or [blocker, reduce]
         path += _onward(reduce, path[-1], users)

@@ -9,7 +9,8 @@ from fusion.report.folding import Group, fold_fusions, fold_missed, is_missed_di
 from fusion.report.report import Report
 from fusion.report.terminal import Block, line, plain, table
 
-_MOST_DIAMONDS, _MOST_OTHERS = 20, 6  # folded entries
+_MOST_DIAMONDS = 20
+_MOST_OTHERS = 6  # folded entries
 
 
 def as_text(report: Report) -> str:
