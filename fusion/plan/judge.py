@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from itertools import islice
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from fusion.match.dataflow import Dataflow
 from fusion.match.remarks import Obstacle, RemarkCode
 from fusion.plan.neighbourhood import Neighbourhood, Wall
 from fusion.plan.plan import Fusion
-from fusion.plan.timing import microseconds
+from fusion.plan.timing import library_seconds, microseconds
 from fusion.plan.xla.estimate import Estimate, estimate
 from fusion.plan.xla.graph import Nodes
 from fusion.target.devices import Device
@@ -134,7 +135,8 @@ class Judge:
     """
 
     def __init__(self, computation: Computation, device: Device) -> None:
-        self._device = device
+        self._rates = rates(device)
+        self._dot_seconds = cache(partial(library_seconds, device=device))
         self._by_name = {instruction.name: instruction for instruction in computation.instructions}
         self._graph = Dataflow(computation)
         self._walls: dict[Instruction, Wall] = {}
@@ -145,21 +147,20 @@ class Judge:
         """`must_win` is for a proposal that grew from a dot: it needs a clear gain, however small it is."""
         walls = list(map(self._wall, fusions))
         covered = (instruction for fusion in fusions for instruction in fusion.match.covered)
-        around = Neighbourhood(self._graph, self._walls, covered, self._device)
-        before, numbers = around.nodes()
+        around = Neighbourhood(self._graph, self._walls, covered)
+        before, numbers = around.nodes(self._dot_seconds)
         key = before, tuple(wall.placed(numbers) for wall in walls)
-        after = self._after.get(key) or self._after.setdefault(key, around.nodes(walls)[0])
+        after = self._after.get(key) or self._after.setdefault(key, around.nodes(self._dot_seconds, walls)[0])
         edges = [value for wall in walls for value in (*wall.operands, *wall.results) if value in numbers]
-        speed = rates(self._device)
 
         def compared(at_best: bool) -> Verdict:
-            without = estimate(before, speed, at_best)
-            fused = estimate(after, speed, at_best)
+            without = estimate(before, self._rates, at_best)
+            fused = estimate(after, self._rates, at_best)
             forced = (value for value in edges if numbers[value] not in without.stored)
             edge = max(forced, key=lambda value: value.shape.bytes, default=None)
             is_beside_a_move = bool(edge and self._is_beside_a_move(edge))
             peak = max(self._peak_scratch, without.scratch)
-            return Verdict(without, fused, fusions, must_win, edge, is_beside_a_move, peak, speed)
+            return Verdict(without, fused, fusions, must_win, edge, is_beside_a_move, peak, self._rates)
 
         likeliest = compared(at_best=False)
         if likeliest.loses or likeliest.gain > _SAFE_GAIN * likeliest.own_seconds:

@@ -1,14 +1,13 @@
 """The part of a computation whose cost a proposal can change."""
 
 import re
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from fusion.hlo import opcodes
 from fusion.hlo.ir import Instruction, post_order
 from fusion.hlo.shape import Shape
 from fusion.match.dataflow import Dataflow
-from fusion.plan.timing import library_seconds
 from fusion.plan.xla.graph import (
     CARRIES,
     INPUT,
@@ -21,7 +20,6 @@ from fusion.plan.xla.graph import (
     Nodes,
 )
 from fusion.plan.xla.layouts import broadcast_operands, dot_operands
-from fusion.target.devices import Device
 
 _MOST_NEIGHBOURS = 150  # keeps planning linear in the size of the module
 _LARGE_COMPUTATION = 4000  # instructions
@@ -57,13 +55,10 @@ class Neighbourhood:
     with the proposal and without it, so they hardly change the difference.
     """
 
-    def __init__(
-        self, graph: Dataflow, walls: Mapping[Instruction, Wall], covered: Iterable[Instruction], device: Device
-    ) -> None:
+    def __init__(self, graph: Dataflow, walls: Mapping[Instruction, Wall], covered: Iterable[Instruction]) -> None:
         """`walls` has the committed kernels, by their places in `graph`."""
         self._graph = graph
         self._walls = walls
-        self._device = device
         self._members = dict.fromkeys(filter(graph.is_live, covered))
         self._grow()
         self._computed = dict.fromkeys(filter(self._is_computed, self._members))
@@ -71,7 +66,9 @@ class Neighbourhood:
         self._ends = [i for i in self._computed if i in self._kept or i.opcode not in opcodes.PURE]
         self._ends.sort(key=graph.depth.__getitem__)
 
-    def nodes(self, proposed: Sequence[Wall] = ()) -> tuple[Nodes, dict[Instruction, int]]:
+    def nodes(
+        self, dot_seconds: Callable[[Instruction], float], proposed: Sequence[Wall] = ()
+    ) -> tuple[Nodes, dict[Instruction, int]]:
         """As the computation stands, or with the proposed kernels in it; and the number of each value's node."""
         walls = {Instruction("", Shape("tuple"), OUR_KERNEL): wall for wall in proposed}
         reads: dict[Instruction, tuple[Instruction, ...]] = {call: wall.operands for call, wall in walls.items()}
@@ -92,8 +89,7 @@ class Neighbourhood:
                 nodes.append(Node(CARRIES, (), node.size // _BLOCK, node.bytes // _BLOCK, operands))
                 node = node._replace(operands=(*operands, len(nodes) - 1))
             elif node.opcode == "dot":
-                seconds = library_seconds(value, self._device)
-                node = node._replace(operands=dot_operands(value, operands, nodes), seconds=seconds)
+                node = node._replace(operands=dot_operands(value, operands, nodes), seconds=dot_seconds(value))
             elif node.opcode == "broadcast":
                 node = node._replace(operands=broadcast_operands(value, operands, nodes, self._graph.users))
             numbers[value] = len(nodes)
