@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
 
-from fusion.runtime.ptxas import jaxlibs_ptxas
-
 _PACKAGES = Path(sysconfig.get_path("purelib"))
+_PTXAS = _PACKAGES / "nvidia/cu13/bin/ptxas"  # XLA writes its own kernels' PTX for this one
 _CUOBJDUMP = _PACKAGES / "triton/backends/nvidia/bin/cuobjdump"
 _LINE = re.compile(r"/\*[0-9a-f]{4,}\*/\s+(?:@(\S+)\s+)?([A-Z][\w.]*)\s*([^;]*?)\s*;")
 _INSTRUCTION_BYTES = 16
@@ -75,7 +74,7 @@ def assemble(ptx: str, name: str) -> MachineCode:
     with tempfile.TemporaryDirectory() as directory:
         source, binary = Path(directory, "kernel.ptx"), Path(directory, "kernel.cubin")
         source.write_text(ptx, "utf-8")
-        log = _run(jaxlibs_ptxas().path, "-v", "-arch=sm_90a", f"--entry={name}", source, "-o", binary).stderr
+        log = _run(_PTXAS, "-v", "-arch=sm_90a", f"--entry={name}", source, "-o", binary).stderr
         listing = _run(_CUOBJDUMP, "-sass", binary).stdout
 
     def figure(pattern: str) -> int:

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import warnings
 import zlib
+from dataclasses import replace
 from types import SimpleNamespace
 
 import jax
@@ -118,6 +119,19 @@ def test_xla_runs_a_region_of_which_no_configuration_fits(monkeypatch):
         assert shared_bytes_of_softmax(monkeypatch, -1) == []
     with pytest.raises(fusion.FusionError, match="bytes of shared memory"):
         shared_bytes_of_softmax(monkeypatch, -1, strict=True)
+
+
+@pytest.mark.offline_gpu
+@pytest.mark.parametrize(
+    ("needs", "words"),
+    [({"tensor_memory_columns": 1024}, "tensor memory"), ({"global_scratch_bytes": 128}, "scratch in global memory")],
+    ids=["too much tensor memory", "scratch, as for a TMA descriptor"],
+)
+def test_a_function_that_needs_what_a_call_cannot_give_is_refused(needs, words, monkeypatch):
+    compile_function = gpu.compile_function
+    monkeypatch.setattr(gpu, "compile_function", lambda *arguments: replace(compile_function(*arguments), **needs))
+    with pytest.raises(fusion.FusionError, match=words):
+        lowered_for_cuda(fusion.jit(jax.nn.softmax, device="h100", strict=True), X)
 
 
 def attach(monkeypatch, card):
