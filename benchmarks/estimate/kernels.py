@@ -41,9 +41,14 @@ class Kernel(NamedTuple):
     is_ours: bool = False
 
 
-def dump_options(folder: Path) -> dict[str, str]:
-    """The `compiler_options` that leave in `folder` what `kernels_of` needs."""
-    return {"xla_dump_to": str(folder), "xla_dump_emitter_re": "^(ptx|llvm)$"}
+def dump_options(folder: Path) -> dict[str, object]:
+    """The `compiler_options` that leave in `folder` what `kernels_of` needs: optimised code, whatever XLA_FLAGS say."""
+    return {
+        "xla_dump_to": str(folder),
+        "xla_dump_emitter_re": "^(ptx|llvm)$",
+        "xla_backend_optimization_level": 3,
+        "xla_gpu_disable_gpuasm_optimizations": False,
+    }
 
 
 def kernels_of(optimised_hlo: str, folder: Path) -> Iterator[Kernel]:
