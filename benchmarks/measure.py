@@ -56,7 +56,7 @@ def time_in_stages(workload: Workload, interpret: bool = False) -> Iterator[dict
         raise fusion.FusionError(f"nothing fuses in {workload.name}, so this would time XLA against XLA")
     # The first call autotunes, and the second is what every later one does.
     want = xla(*arguments)
-    checks = [_check(workload, arguments, ours(*arguments), want) for _ in range(2)]
+    checks = [check_values(workload, arguments, ours(*arguments), want) for _ in range(2)]
     del want
     yield {
         "floor": workload.floor,
@@ -77,7 +77,7 @@ def time_chunked(workload: Workload, limit: int, interpret: bool = False) -> dic
     [loop] = limited.explain(*arguments).chunked
     chunked, whole = (jitted.lower(*arguments).compile() for jitted in (limited, jit()))
     want = jax.jit(workload.function)(*arguments)
-    checks = [_check(workload, arguments, chunked(*arguments), want) for _ in range(2)]
+    checks = [check_values(workload, arguments, chunked(*arguments), want) for _ in range(2)]
     (chunked_seconds, whole_seconds), clock = on_one_clock([time_function(f, arguments) for f in (chunked, whole)])
     return {
         "chunks": loop.chunks,
@@ -149,7 +149,7 @@ def random_arguments(workload: Workload) -> Sequence[Any]:
     ]
 
 
-def _check(workload: Workload, arguments: Sequence[Any], got: Any, want: Any) -> tuple[float, bool]:
+def check_values(workload: Workload, arguments: Sequence[Any], got: Any, want: Any) -> tuple[float, bool]:
     """Our error against jax.jit's results, and whether ours are right.
 
     In a deep bf16 program both sides round many times, and can drift apart with neither at fault. Then the program in

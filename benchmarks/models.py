@@ -103,7 +103,7 @@ def pretraining_step(
     return *adamw(weights, first, second, gradients), metrics
 
 
-def _pretraining_arguments(sizes: Sizes) -> tuple[Any, ...]:
+def pretraining_arguments(sizes: Sizes) -> tuple[Any, ...]:
     """The moments are zero, as in a first step, so that the new ones show the gradients and nothing else."""
     width, hidden, head = sizes.width, sizes.hidden, sizes.head
     queries, keys = (sizes.query_heads, head), (sizes.key_heads, head)
@@ -145,7 +145,7 @@ STEPS = [
     _step(
         "pre-training step",
         pretraining_step,
-        _pretraining_arguments,
+        pretraining_arguments,
         cudnn_twin=partial(pretraining_step, attend=packed_attention_in_cudnn),
         f32_twin=partial(pretraining_step, dtype=jnp.float32),
         donated=(0, 1, 2),

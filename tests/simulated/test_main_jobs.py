@@ -5,11 +5,16 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from benchmarks import measure, models
+from fusion.bench.absent_gpu import compile_for_h100
 from hlo_fixtures.programs import cross_entropy, transformer_block
+from tests.jax_api.support import triton_calls
 from tests.simulated.harness import Compiled, normal
 
 pytestmark = pytest.mark.simulated
 WIDTH = 192  # twelve heads of 16
+PRETRAINING = models.STEPS[0]
+PRETRAINING_PATTERNS = {"rms-norm", "norm-backward", "attention", "attention-backward", "cross-entropy"}
 
 
 def block_arguments(dtype):
@@ -56,3 +61,31 @@ def test_cross_entropy_with_its_gradient(rows, words, dtype, schedule, tolerance
     if compiled.schedules != ["split"]:
         assert any(call.aliases for call in compiled.calls), "the gradient should overwrite the logits"
     assert_matches_jax_jit(compiled, tolerance)
+
+
+def assert_compiles_for_an_h100(step):
+    fused = measure.jitted_for_h100(step)["fusion.jit"]
+    fusions = fused.explain(*step.arguments).fusions
+    assert {entry.pattern for entry in fusions} >= PRETRAINING_PATTERNS
+    assert len(triton_calls(compile_for_h100(fused, *step.arguments))) >= len(fusions)
+
+
+def test_the_pretraining_step():
+    """The moments start at zero, so the new ones show every gradient."""
+    sizes = models.Sizes(
+        sequences=2, length=24, width=32, hidden=48, query_heads=4, key_heads=2, head=16, vocabulary=150
+    )
+    arguments = jax.tree.map(np.asarray, jax.jit(models.pretraining_arguments, static_argnums=0)(sizes))
+    step = PRETRAINING._replace(arguments=arguments)
+    assert_compiles_for_an_h100(step)
+    compiled = Compiled(step.function, *arguments, always_tune=False, donate_argnums=step.donated)
+    assert set(compiled.patterns) >= PRETRAINING_PATTERNS
+    want = jax.jit(step.function)(*arguments)
+    for run in compiled.runs():
+        error, is_right = measure.check_values(step, arguments, run.results, want)
+        assert is_right, error
+
+
+@pytest.mark.exhaustive
+def test_the_pretraining_step_compiles_at_full_size():
+    assert_compiles_for_an_h100(PRETRAINING)
