@@ -9,9 +9,10 @@ from fusion.hlo.shape import Shape
 
 
 class Builder:
-    def __init__(self, taken: Iterable[str] = ()) -> None:
+    def __init__(self, taken: Iterable[str] | Names = ()) -> None:
+        """Builders that are given the same `Names` avoid one another's names too."""
         self.instructions: list[Instruction] = []
-        self.names = Names(taken)
+        self.names = taken if isinstance(taken, Names) else Names(taken)
 
     def keep(self, instruction: Instruction) -> Instruction:
         """Append an instruction under the name that it has."""
@@ -34,6 +35,9 @@ class Builder:
         constant = self.add("constant", Shape(dtype))
         constant.literal = literal
         return constant
+
+    def zero(self, dtype: str) -> Instruction:
+        return self.scalar(dtype, {"pred": "false", "c64": "(0, 0)", "c128": "(0, 0)"}.get(dtype, "0"))
 
     def splat(self, dtype: str, literal: str, dims: tuple[int, ...]) -> Instruction:
         return self.broadcast(self.scalar(dtype, literal), dims, ())

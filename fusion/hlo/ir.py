@@ -80,6 +80,11 @@ class Instruction:
             self.implied_rounding,
         )
 
+    def redirect(self, callees: Mapping["Computation", "Computation"]) -> None:
+        """Call the counterparts of the computations that it calls."""
+        if self.called:
+            self.called = {key: tuple(callees[callee] for callee in group) for key, group in self.called.items()}
+
     def stand_in_for(self, replaced: "Instruction") -> None:
         """Take its name, and its place in the user's program."""
         self.name = replaced.name

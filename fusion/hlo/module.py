@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
-from fusion.hlo.ir import Computation, Instruction, reachable_computations
+from fusion.hlo.ir import Computation, reachable_computations
 from fusion.hlo.printer import print_attributes, print_computations
-from fusion.hlo.rewriting import Rewriter, copy_with
+from fusion.hlo.rewriting import copy_with
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -42,9 +42,4 @@ class Module:
 def _calling(computation: Computation, callees: Mapping[Computation, Computation]) -> Computation:
     if all(callees[callee] is callee for callee in computation.callees):
         return computation
-
-    def redirect(copy: Instruction, _: Rewriter) -> None:
-        if copy.called:
-            copy.called = {key: tuple(callees[callee] for callee in group) for key, group in copy.called.items()}
-
-    return copy_with(computation, redirect)
+    return copy_with(computation, lambda copy, _: copy.redirect(callees))

@@ -14,6 +14,7 @@ from typing import Generic, NamedTuple, Self, TypeVar
 
 from fusion.hlo.builder import Builder
 from fusion.hlo.ir import Computation, Instruction, post_order
+from fusion.hlo.names import Names
 
 AnyRewriter = TypeVar("AnyRewriter", bound="Rewriter")
 
@@ -47,12 +48,12 @@ class Rewriter(Builder):
     that keeps facts about values overrides those two.
     """
 
-    def __init__(self, computation: Computation) -> None:
-        super().__init__(instruction.name for instruction in computation.instructions)
+    def __init__(self, computation: Computation, names: Names | None = None) -> None:
+        super().__init__(names or [instruction.name for instruction in computation.instructions])
         self.computation = computation
         self.values: dict[Instruction, Instruction] = {}  # what became of each original so far
         self.original = computation.root  # the instruction whose copy the rule has in hand
-        self._shared: dict[Hashable, Instruction] = {}
+        self.shared: dict[Hashable, Instruction] = {}  # values that patterns note for later instructions
 
     @cached_property
     def users(self) -> dict[Instruction, list[Instruction]]:
@@ -125,16 +126,10 @@ class Rewriter(Builder):
 
         return Rewritten(self.rewritten(first_answer), self.values, applied)
 
-    def shared(self, key: Hashable, build: Callable[[], Instruction]) -> Instruction:
-        """A value that is built only once, however many instructions need it."""
-        if key not in self._shared:
-            self._shared[key] = build()
-        return self._shared[key]
-
     def undo(self, start: int) -> None:
         """Take back all but the first `start` instructions."""
         del self.instructions[start:]
-        self._shared.clear()
+        self.shared.clear()
 
 
 def copy_with(computation: Computation, rule: Callable[[Instruction, Rewriter], Instruction | None]) -> Computation:

@@ -67,8 +67,7 @@ class LocalRegion:
         return [make() for make in self._further]
 
     def _rewritten(self, region: Region, change: Callable[[Instruction], None]) -> Region:
-        rewriter = Rewriter(region.body)
-        rewriter.names = self._builder.names
+        rewriter = Rewriter(region.body, self._builder.names)
         self._builder = rewriter
         body = rewriter.rewritten(lambda copy, _: change(copy))
         return Region(body, dict(self._maps))

@@ -5,12 +5,13 @@ Narrow floats are computed in f32 and rounded once. The variance is that of the 
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from functools import partial
 
 from fusion.hlo import opcodes, reducers
 from fusion.hlo.builder import Builder
 from fusion.hlo.ir import Computation, Instruction
 from fusion.hlo.module import Module
+from fusion.hlo.rewriting import Pattern, Rewriter, apply_patterns
 from fusion.passes.removals import Removed, Rewrite
 
 
@@ -19,33 +20,22 @@ def expand_batch_norms(module: Module, removed: list[Removed] | None = None) -> 
     if not any(i.opcode in opcodes.BATCH_NORMS for c in module.computations for i in c.instructions):
         return module
     record = [] if removed is None else removed
-    return module.map_computations(lambda computation: _expand_computation(computation, record))
+
+    def expanded(computation: Computation) -> Computation:
+        rewritten = apply_patterns(computation, PATTERNS)
+        for _, norm, added in rewritten.applied:
+            record.append(Removed(norm, Rewrite.BATCH_NORM, tuple(i.name for i in added if i.opcode == "reduce")))
+        return rewritten.computation
+
+    return module.map_computations(expanded)
 
 
-def _expand_computation(computation: Computation, removed: list[Removed]) -> Computation:
-    builder = Builder(instruction.name for instruction in computation.instructions)
-    ordering_others = {earlier for i in computation.instructions for earlier in i.control_predecessors}
-    new: dict[Instruction, Instruction] = {}
-    for instruction in computation.instructions:
-        copy = instruction.rewired(new)
-        if copy.opcode in opcodes.BATCH_NORMS and _can_expand(copy) and instruction not in ordering_others:
-            first = len(builder.instructions)
-            new[instruction] = _expand(copy, builder)
-            sums = tuple(added.name for added in builder.instructions[first:] if added.opcode == "reduce")
-            removed.append(Removed(instruction, Rewrite.BATCH_NORM, sums))
-        else:
-            new[instruction] = builder.keep(copy)
-    return replace(computation, instructions=builder.instructions, root=new[computation.root])
-
-
-def _can_expand(norm: Instruction) -> bool:
-    return not norm.is_annotated and not any(operand.shape.dynamic_dims for operand in norm.operands)
-
-
-def _expand(norm: Instruction, builder: Builder) -> Instruction:
+def _expand(formula: Callable[..., Sequence[Instruction]], norm: Instruction, builder: Builder) -> Instruction | None:
+    if any(operand.shape.dynamic_dims for operand in norm.operands):
+        return None
     first = len(builder.instructions)
     arithmetic = _Arithmetic(norm, builder)
-    results = _FORMULAS[norm.opcode](arithmetic, *(builder.convert(value, arithmetic.dtype) for value in norm.operands))
+    results = formula(arithmetic, *(builder.convert(value, arithmetic.dtype) for value in norm.operands))
     shapes = norm.shape.elements or (norm.shape,)
     # A convert even to the same type, because the result has to keep its layout. `simplify` drops the idle ones.
     stored = [builder.add("convert", shape, value) for value, shape in zip(results, shapes, strict=True)]
@@ -118,8 +108,8 @@ def _gradient(
     return ops.apply("multiply", projected, ops.apply("multiply", scale, inverse_deviation)), d_scale, d_offset
 
 
-_FORMULAS: dict[str, Callable[..., Sequence[Instruction]]] = {
-    "batch-norm-training": _training,
-    "batch-norm-inference": _inference,
-    "batch-norm-grad": _gradient,
-}
+PATTERNS: tuple[Pattern[Rewriter], ...] = (
+    Pattern("training", {"batch-norm-training"}, partial(_expand, _training)),
+    Pattern("inference", {"batch-norm-inference"}, partial(_expand, _inference)),
+    Pattern("gradient", {"batch-norm-grad"}, partial(_expand, _gradient)),
+)

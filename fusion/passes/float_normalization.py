@@ -13,15 +13,13 @@ from fusion.hlo.builder import Builder
 from fusion.hlo.dtypes import FLOATS, NARROW_FLOATS
 from fusion.hlo.ir import Computation, Instruction, past_views, post_order, reachable_computations
 from fusion.hlo.module import Module
+from fusion.hlo.rewriting import Rewriter, copy_with
 from fusion.hlo.shape import Shape
 
 IsSupported = Callable[[Instruction], object]
 
-_WIDENABLE = (opcodes.ELEMENTWISE - {"bitcast-convert", "convert", "copy", "stochastic-convert"}) | {
-    "iota",
-    "reduce",
-    "reduce-window",
-}
+_RETYPING = frozenset({"bitcast-convert", "convert", "copy", "stochastic-convert"})
+_WIDENABLE = (opcodes.ELEMENTWISE - _RETYPING) | {"iota", "reduce", "reduce-window"}
 _MOVES = opcodes.VIEWS | {"copy", "select"}
 # Rounding before one of these gives the same as rounding after it.
 _COMMUTES_WITH_ROUNDING = _MOVES | {"abs", "clamp", "maximum", "minimum", "negate"}
@@ -81,17 +79,15 @@ def wide_shape(shape: Shape) -> Shape:
 
 
 def _wide_reducer(reducer: Computation) -> Computation:
-    builder = Builder(instruction.name for instruction in reducer.instructions)
-    new: dict[Instruction, Instruction] = {}
-    for instruction in reducer.instructions:
-        copy = instruction.rewired(new)
-        if copy.opcode in ("parameter", "tuple", "get-tuple-element") or can_widen(instruction):
-            new[instruction] = builder.keep(widened(copy, copy.operands))
-        else:  # a constant, or a convert of the user's: it keeps its types, between converts
-            narrow = zip(copy.operands, instruction.operands, strict=True)
-            copy.operands = tuple(_converted(builder, wide, old.shape) for wide, old in narrow)
-            new[instruction] = _converted(builder, builder.keep(copy), wide_shape(copy.shape))
-    return replace(reducer, name=f"{reducer.name}.f32", instructions=builder.instructions, root=new[reducer.root])
+    def widen(copy: Instruction, rewriter: Rewriter) -> Instruction:
+        if copy.opcode in ("parameter", "tuple", "get-tuple-element") or can_widen(rewriter.original):
+            return rewriter.keep(widened(copy, copy.operands))
+        # A constant, or a convert of the user's: it keeps its types, between converts.
+        narrow = zip(copy.operands, rewriter.original.operands, strict=True)
+        copy.operands = tuple(_converted(rewriter, wide, old.shape) for wide, old in narrow)
+        return _converted(rewriter, rewriter.keep(copy), wide_shape(copy.shape))
+
+    return replace(copy_with(reducer, widen), name=f"{reducer.name}.f32")
 
 
 def _converted(builder: Builder, value: Instruction, shape: Shape) -> Instruction:

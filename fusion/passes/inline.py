@@ -3,8 +3,8 @@
 Values are unchanged. A call that says where or how it runs stays a call.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 
 from fusion.hlo.builder import Builder
 from fusion.hlo.inference import ShapeError
@@ -12,6 +12,7 @@ from fusion.hlo.ir import Computation, Instruction, reachable_computations
 from fusion.hlo.limits import MOST_INSTRUCTIONS
 from fusion.hlo.module import Module
 from fusion.hlo.optimized import is_openable_fusion
+from fusion.hlo.rewriting import Rewriter
 from fusion.hlo.verifier import located
 
 _INLINING_HINTS = (
@@ -69,49 +70,42 @@ def _check_size(module: Module, expands: set[Instruction]) -> None:
                 raise located(ShapeError(cause), instruction, module.file)
 
 
-@dataclass(slots=True)
-class _Frame:
-    """A computation part-way through being copied. Calls nest deeper than Python's stack allows."""
-
-    pending: Iterator[Instruction]
-    call: Instruction | None = None
-    arguments: Sequence[Instruction] = ()
-    source: str | None = None  # for instructions that have none of their own
-    new: dict[Instruction, Instruction] = field(default_factory=dict)
-
-
 def _flatten(
     computation: Computation, expands: set[Instruction], flat: Mapping[Computation, Computation]
 ) -> Computation:
-    builder = Builder(instruction.name for instruction in computation.instructions)
-    frames = [outermost := _Frame(iter(computation.instructions))]
-    while frames:
-        frame = frames[-1]
-        for instruction in frame.pending:
-            if instruction in expands:
-                arguments = [frame.new[operand] for operand in instruction.operands]
-                body = iter(instruction.callees[0].instructions)
-                frames.append(_Frame(body, instruction, arguments, instruction.source or frame.source))
-                break
-            frame.new[instruction] = _copy(builder, instruction, frame, flat)
-        else:
-            frames.pop()
-            if frame.call:
-                frames[-1].new[frame.call] = _stored_as(builder, frame.new[frame.call.callees[0].root], frame.call)
-    return replace(computation, instructions=builder.instructions, root=outermost.new[computation.root])
+    rewriter = Rewriter(computation)
+    # The calls whose bodies are being copied, each with a source for the instructions that have none of their own.
+    calls: list[tuple[Instruction, str | None]] = []
 
+    def in_order() -> Iterator[Instruction]:
+        """Each call after its body. Calls nest deeper than Python's stack allows."""
+        pending = [iter(computation.instructions)]
+        while pending:
+            instruction = next(pending[-1], None)
+            if instruction is None:
+                pending.pop()
+                if calls:
+                    yield calls.pop()[0]
+            elif instruction in expands:
+                calls.append((instruction, instruction.source or (calls[-1][1] if calls else None)))
+                pending.append(iter(instruction.callees[0].instructions))
+            else:
+                yield instruction
 
-def _copy(
-    builder: Builder, instruction: Instruction, frame: _Frame, flat: Mapping[Computation, Computation]
-) -> Instruction:
-    if frame.call and instruction.opcode == "parameter":
-        return _stored_as(builder, frame.arguments[int(instruction.literal)], instruction)
-    copy = builder.keep(instruction.rewired(frame.new))
-    if frame.call:
-        copy.name, copy.source = builder.names.fresh(copy.name), copy.source or frame.source
-    if copy.called:
-        copy.called = {key: tuple(flat[callee] for callee in group) for key, group in copy.called.items()}
-    return copy
+    def inlined(copy: Instruction, _: Rewriter) -> Instruction:
+        if rewriter.original in expands:
+            return _stored_as(rewriter, rewriter.values[copy.callees[0].root], copy)
+        if calls:
+            call, source = calls[-1]
+            if copy.opcode == "parameter":
+                return _stored_as(rewriter, rewriter.values[call.operands[int(copy.literal)]], copy)
+            copy.name = rewriter.names.fresh(copy.name)
+            copy.source = copy.source or source
+        copy.redirect(flat)
+        return copy
+
+    rewriter.copy(in_order(), inlined)
+    return rewriter.finish()
 
 
 def _stored_as(builder: Builder, value: Instruction, replaced: Instruction) -> Instruction:

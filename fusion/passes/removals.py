@@ -30,8 +30,8 @@ def removed_by_simplify(simpler: Computation, survivors: Mapping[Instruction, In
         if not reduces(original):
             continue
         # What simplify restated as a reshape may then have given way to its operand, which can be another reduce.
-        is_reshape = original.opcode == "reduce" and _is_over_unit_axes(original)
-        if is_reshape and not (survivor.opcode == "reduce" and _is_over_unit_axes(survivor)):
+        is_reshape = original.opcode == "reduce" and is_over_unit_axes(original)
+        if is_reshape and not (survivor.opcode == "reduce" and is_over_unit_axes(survivor)):
             yield Removed(original, Rewrite.UNIT_AXES)
         elif survivor not in live:
             yield Removed(original, Rewrite.DEAD_CODE)
@@ -39,5 +39,5 @@ def removed_by_simplify(simpler: Computation, survivors: Mapping[Instruction, In
             yield Removed(original, Rewrite.DUPLICATE, (survivor.name,))
 
 
-def _is_over_unit_axes(reduce: Instruction) -> bool:
+def is_over_unit_axes(reduce: Instruction) -> bool:
     return all(reduce.operands[0].shape.dims[axis] == 1 for axis in reduce.dimensions)

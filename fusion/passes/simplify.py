@@ -3,13 +3,13 @@
 Every instruction that survives keeps its name and its value, and no new value appears.
 """
 
-from collections.abc import Hashable
-from dataclasses import replace
+from collections.abc import Hashable, Mapping
 
 from fusion.hlo import literals, opcodes, reducers
 from fusion.hlo.ir import Computation, Instruction
 from fusion.hlo.module import Module
-from fusion.passes.removals import Removed, removed_by_simplify
+from fusion.hlo.rewriting import Pattern, Rewriter, apply_patterns
+from fusion.passes.removals import Removed, is_over_unit_axes, removed_by_simplify
 
 
 def simplify(module: Module, removed: list[Removed] | None = None) -> Module:
@@ -24,57 +24,50 @@ def simplify(module: Module, removed: list[Removed] | None = None) -> Module:
     return module.map_computations(simplified)
 
 
-def simplify_computation(computation: Computation) -> tuple[Computation, dict[Instruction, Instruction]]:
+def simplify_computation(computation: Computation) -> tuple[Computation, Mapping[Instruction, Instruction]]:
     """The simpler computation, and for each old instruction the new one with the same value."""
-    ordering_others = {earlier for i in computation.instructions for earlier in i.control_predecessors}
-    new: dict[Instruction, Instruction] = {}
-    seen: dict[Hashable, Instruction] = {}
-    instructions: list[Instruction] = []
-    for original in computation.instructions:
-        survivor = copy = original.rewired(new)
-        if copy.opcode in opcodes.PURE and not copy.is_annotated and original not in ordering_others:
-            _restate_as_reshape(copy)
-            survivor = _forwarded(copy) or seen.setdefault(_identity(copy), copy)
-        if survivor is copy:
-            instructions.append(copy)
-        new[original] = survivor
-    simpler = replace(computation, instructions=instructions, root=new[computation.root])
-    return simpler.without_dead_code(), new
+    rewritten = apply_patterns(computation, PATTERNS)
+    return rewritten.computation.without_dead_code(), rewritten.values
 
 
-def _restate_as_reshape(instruction: Instruction) -> None:
-    opcode, shape = instruction.opcode, instruction.shape
-    if opcode not in ("broadcast", "reduce", "reshape") or not shape.is_array:
-        return
+def _as_reshape(instruction: Instruction, rewriter: Rewriter) -> Instruction | None:
     operand = instruction.operands[0]
-    if shape.dynamic_dims or operand.shape.dynamic_dims or shape.dtype != operand.shape.dtype:
-        return
-    if opcode == "broadcast":
-        axes = instruction.dimensions
-        only_reshapes = shape.size == operand.shape.size > 0 and list(axes) == sorted(axes)
-    elif opcode == "reduce":
-        over_units = all(operand.shape.dims[axis] == 1 for axis in instruction.dimensions)
-        only_reshapes = over_units and reducers.starts_neutral(instruction)
-    else:
-        only_reshapes = True
-    if only_reshapes:
-        if operand.opcode == "reshape" and not operand.is_annotated and not operand.operands[0].shape.dynamic_dims:
-            operand = operand.operands[0]
-        instruction.opcode, instruction.operands, instruction.called = "reshape", (operand,), {}
-        instruction.attributes = {key: value for key, value in instruction.attributes.items() if key == "metadata"}
-
-
-def _forwarded(instruction: Instruction) -> Instruction | None:
-    """An earlier instruction that this one merely passes on."""
-    if instruction.opcode in ("bitcast", "convert", "reshape"):
-        earlier = instruction.operands[0]
-    elif instruction.opcode == "get-tuple-element" and instruction.operands[0].opcode == "tuple":
-        if instruction.operands[0].is_annotated:
-            return None
-        earlier = instruction.operands[0].operands[instruction.integers("index")[0]]
-    else:
+    if instruction.shape.dynamic_dims or operand.shape.dynamic_dims or not _only_reshapes(instruction):
         return None
-    return earlier if earlier.shape.same_storage(instruction.shape) else None
+    if operand.opcode == "reshape" and not operand.is_annotated and not operand.operands[0].shape.dynamic_dims:
+        operand = operand.operands[0]
+    instruction.opcode = "reshape"
+    instruction.operands = (operand,)
+    instruction.called = {}
+    instruction.attributes = {key: value for key, value in instruction.attributes.items() if key == "metadata"}
+    return _idle_operand(instruction, rewriter) or _earlier_twin(instruction, rewriter) or instruction
+
+
+def _only_reshapes(instruction: Instruction) -> bool:
+    operand = instruction.operands[0].shape
+    if not instruction.shape.is_array or instruction.shape.dtype != operand.dtype:
+        return False
+    if instruction.opcode == "broadcast":
+        axes = instruction.dimensions
+        return instruction.shape.size == operand.size > 0 and list(axes) == sorted(axes)
+    return instruction.opcode == "reshape" or (is_over_unit_axes(instruction) and reducers.starts_neutral(instruction))
+
+
+def _idle_operand(instruction: Instruction, _: Rewriter) -> Instruction | None:
+    return instruction.operands[0] if instruction.operands[0].shape.same_storage(instruction.shape) else None
+
+
+def _packed_element(element: Instruction, _: Rewriter) -> Instruction | None:
+    whole = element.operands[0]
+    if whole.opcode != "tuple" or whole.is_annotated:
+        return None
+    packed = whole.operands[element.integers("index")[0]]
+    return packed if packed.shape.same_storage(element.shape) else None
+
+
+def _earlier_twin(instruction: Instruction, rewriter: Rewriter) -> Instruction | None:
+    first = rewriter.shared.setdefault(_identity(instruction), instruction)
+    return None if first is instruction else first
 
 
 def _identity(instruction: Instruction) -> Hashable:
@@ -83,11 +76,12 @@ def _identity(instruction: Instruction) -> Hashable:
         return instruction
     attributes = tuple(item for item in instruction.attributes.items() if item[0] != "metadata")
     applied = (reducers.combiner(instruction) or tuple(instruction.callees)) if instruction.called else None
-    return (
-        instruction.opcode,
-        instruction.shape,
-        instruction.operands,
-        instruction.literal,
-        attributes,
-        applied,
-    )
+    return instruction.opcode, instruction.shape, instruction.operands, instruction.literal, attributes, applied
+
+
+PATTERNS: tuple[Pattern[Rewriter], ...] = (
+    Pattern("reshape", {"broadcast", "reduce", "reshape"}, _as_reshape),
+    Pattern("idle", {"bitcast", "convert", "reshape"}, _idle_operand),
+    Pattern("element-of-tuple", {"get-tuple-element"}, _packed_element),
+    Pattern("duplicate", opcodes.PURE, _earlier_twin),
+)

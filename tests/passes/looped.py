@@ -164,7 +164,7 @@ def with_sorted_bias(w, x, segments):
 
 
 def gated(w, x, segments):
-    """No attention, though in HLO its sigmoid is an exponential between two thin dots."""
+    """Two thin dots with no softmax between them."""
 
     def layer(x, w):
         hidden = jnp.einsum("bqhd,bkhd->bhqk", x * w, x[:, :KEYS])

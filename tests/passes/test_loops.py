@@ -125,12 +125,16 @@ def test_scores_that_would_cost_as_much_to_recompute_stay_stacked():
         assert len(instructions(module, "dot")) == len(instructions(module_of(step, arguments()), "dot"))
 
 
-def test_a_look_alike_is_left_alone():
+def test_scores_need_no_softmax():
     step = trained(looped.gated)
-    module, (flat, rewritten, _) = module_of(step, arguments()), jaxprs_of(step, arguments())
-    assert crossing(module)
-    assert localized(module) is module
-    assert rewritten is flat
+    assert crossing(module_of(step, arguments()))
+    for module in rewritten_both_ways(step, arguments()):
+        assert not crossing(module)
+
+
+def test_scores_that_would_not_fuse_are_left_alone():
+    module = module_of(trained(looped.gated), arguments())
+    assert localize_scores(module, lambda body: set(body.instructions)) is module
 
 
 def test_it_is_off_without_attention():

@@ -138,4 +138,4 @@ def _size(value: Instruction) -> int:
 
 
 def _long_dims(value: Instruction) -> tuple[int, ...]:
-    return tuple(sorted(size for size in value.shape.dims if size != 1))
+    return tuple(sorted(value.shape.long_dims))

@@ -1,7 +1,6 @@
 """Chunking a module: each loop becomes an HLO `while`."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from fusion.hlo import opcodes, reducers
 from fusion.hlo.builder import Builder
@@ -9,12 +8,12 @@ from fusion.hlo.ir import Computation, Instruction, integer_list, reachable_comp
 from fusion.hlo.literals import format_scalar
 from fusion.hlo.module import Module
 from fusion.hlo.names import Names
+from fusion.hlo.rewriting import Rewriter
 from fusion.hlo.shape import Shape
-from fusion.passes.chunks.layout import zero
 from fusion.passes.chunks.loop import Loop
 from fusion.passes.chunks.rewrite import Chunker
 
-_INDEX, _FLAG = Shape("s32"), Shape("pred")
+_INDEX = Shape("s32")
 
 
 def chunk_module(module: Module, chunker: Chunker) -> Module:
@@ -29,84 +28,70 @@ def chunk_module(module: Module, chunker: Chunker) -> Module:
         computation, loops = chunker.apply(computation)
         if not loops:
             return computation
-        builder, new = _NamingBuilder(names), dict[Instruction, Instruction]()
-        for instruction in computation.instructions:
-            if loop := loops.get(instruction.name):
-                new[instruction] = _run(builder, loop, [new[operand] for operand in instruction.operands])
-            else:
-                new[instruction] = builder.keep(instruction.rewired(new))
-        return replace(computation, instructions=builder.instructions, root=new[computation.root])
+        rewriter = Rewriter(computation, names)
+        return rewriter.rewritten(lambda i, _: _run(rewriter, loops[i.name], i.operands) if i.name in loops else None)
 
     return module.map_computations(chunked)
 
 
-class _NamingBuilder(Builder):
-    """One whose names are new in the whole module."""
+def _inline(builder: Rewriter, computation: Computation, arguments: Sequence[Instruction]) -> list[Instruction]:
+    def inlined(copy: Instruction, _: Rewriter) -> Instruction:
+        if copy.opcode == "parameter":
+            return arguments[int(copy.literal)]
+        return builder.like(copy, copy.shape, copy.operands)
 
-    def __init__(self, names: Names) -> None:
-        super().__init__()
-        self.names = names
-
-    def inline(self, computation: Computation, arguments: Sequence[Instruction]) -> list[Instruction]:
-        new = dict(zip(computation.parameters, arguments, strict=True))
-        for instruction in computation.instructions[:-1]:
-            if instruction not in new:
-                new[instruction] = copy = self.keep(instruction.rewired(new))
-                copy.name = self.names.fresh(copy.name)
-        return [new[result] for result in computation.results]
-
-    def unpack(self, state: Instruction) -> list[Instruction]:
-        return [self.element(state, index) for index in range(len(state.shape.elements))]
-
-    def number(self, value: int) -> Instruction:
-        return self.scalar("s32", str(value))
+    builder.copy(computation.instructions[:-1], inlined)
+    return [builder.values[result] for result in computation.results]
 
 
-def _run(builder: _NamingBuilder, loop: Loop, operands: Sequence[Instruction]) -> Instruction:
+def _run(builder: Rewriter, loop: Loop, operands: Sequence[Instruction]) -> Instruction:
     """The loop's state is the trip's number, the outputs and the inputs, with the rows along one axis."""
     inputs = [
         builder.reshape(value, (loop.row_count, *value.shape.dims[len(loop.rows.dims) :])) if has_rows else value
-        for value, has_rows in zip(builder.inline(loop.before, operands), loop.has_rows, strict=True)
+        for value, has_rows in zip(_inline(builder, loop.before, operands), loop.has_rows, strict=True)
     ]
     outputs = [
         builder.splat(part.dtype, format_scalar(reducers.neutral_value(combiner, part.dtype)), part.dims)
         if combiner
-        else builder.broadcast(zero(builder, part.dtype), (loop.row_count, *part.dims[1:]), ())
+        else builder.broadcast(builder.zero(part.dtype), (loop.row_count, *part.dims[1:]), ())
         for part, combiner in zip(loop.body.root.shape.elements, loop.combiners, strict=True)
     ]
-    state = builder.tuple_of([builder.number(0), *outputs, *inputs])
+    state = builder.tuple_of([_number(builder, 0), *outputs, *inputs])
     repeated = builder.add("while", state.shape, state, name="chunks")
     repeated.attributes = {"backend_config": f'{{"known_trip_count":{{"n":"{loop.trips}"}}}}'}
     repeated.called = {
-        "condition": (_condition(_NamingBuilder(builder.names), loop, state.shape),),
-        "body": (_trip(_NamingBuilder(builder.names), loop, state.shape),),
+        "condition": (_condition(builder.names, loop, state.shape),),
+        "body": (_trip(builder.names, loop, state.shape),),
     }
     finals = [
         builder.reshape(builder.element(repeated, 1 + n), p.shape.dims) for n, p in enumerate(loop.after.parameters)
     ]
-    results = zip(builder.inline(loop.after, finals), loop.results, strict=True)
+    results = zip(_inline(builder, loop.after, finals), loop.results, strict=True)
     return builder.tuple_of(
         [new if new.shape.same_storage(old.shape) else builder.add("copy", old.shape, new) for new, old in results]
     )
 
 
-def _condition(builder: _NamingBuilder, loop: Loop, state: Shape) -> Computation:
+def _condition(names: Names, loop: Loop, state: Shape) -> Computation:
+    builder = Builder(names)
     trip = builder.element(builder.parameter(0, state, "state"), 0)
-    goes_on = builder.add("compare", _FLAG, trip, builder.number(loop.trips), direction="LT")
-    return builder.build(builder.names.fresh("more_chunks"), goes_on)
+    goes_on = builder.compare("LT", trip, _number(builder, loop.trips))
+    return builder.build(names.fresh("more_chunks"), goes_on)
 
 
-def _trip(builder: _NamingBuilder, loop: Loop, state: Shape) -> Computation:
-    trip, *values = builder.unpack(builder.parameter(0, state, "state"))
+def _trip(names: Names, loop: Loop, state: Shape) -> Computation:
+    builder = Rewriter(loop.body, names)
+    parameter = builder.parameter(0, state, "state")
+    trip, *values = (builder.element(parameter, index) for index in range(len(state.elements)))
     outputs, inputs = values[: len(loop.combiners)], values[len(loop.combiners) :]
-    first_new = builder.add("multiply", _INDEX, trip, builder.number(loop.chunk))
-    start = builder.add("minimum", _INDEX, first_new, builder.number(loop.row_count - loop.chunk))
+    first_new = builder.add("multiply", _INDEX, trip, _number(builder, loop.chunk))
+    start = builder.add("minimum", _INDEX, first_new, _number(builder, loop.row_count - loop.chunk))
     repeated = builder.broadcast(builder.add("subtract", _INDEX, first_new, start), (loop.chunk,), ())
     positions = builder.add("iota", repeated.shape, iota_dimension="0")
-    arguments = [builder.add("compare", repeated.shape.with_dtype("pred"), positions, repeated, direction="GE")]
+    arguments = [builder.compare("GE", positions, repeated)]
 
     def corner(array: Instruction) -> list[Instruction]:
-        return [start, *[builder.number(0)] * (array.shape.rank - 1)]
+        return [start, *[_number(builder, 0)] * (array.shape.rank - 1)]
 
     for value, has_rows, parameter in zip(inputs, loop.has_rows, loop.body.parameters[1:], strict=True):
         sizes = integer_list(parameter.shape.dims)
@@ -119,7 +104,11 @@ def _trip(builder: _NamingBuilder, loop: Loop, state: Shape) -> Computation:
         builder.add(combiner, output.shape, output, part)
         if combiner
         else builder.add("dynamic-update-slice", output.shape, output, part, *corner(output))
-        for output, part, combiner in zip(outputs, builder.inline(loop.body, arguments), loop.combiners, strict=True)
+        for output, part, combiner in zip(outputs, _inline(builder, loop.body, arguments), loop.combiners, strict=True)
     ]
-    following = builder.add("add", _INDEX, trip, builder.number(1))
-    return builder.build(builder.names.fresh("chunk"), following, *updated, *inputs).without_dead_code()
+    following = builder.add("add", _INDEX, trip, _number(builder, 1))
+    return builder.build(names.fresh("chunk"), following, *updated, *inputs).without_dead_code()
+
+
+def _number(builder: Builder, value: int) -> Instruction:
+    return builder.scalar("s32", str(value))

@@ -8,8 +8,8 @@
 """
 
 from fusion.hlo.builder import Builder
+from fusion.hlo.indexing import padding_text, slice_text
 from fusion.hlo.ir import Instruction
-from fusion.hlo.literals import format_scalar
 from fusion.hlo.shape import Shape
 from fusion.passes.chunks.rows import Dims, Rows
 
@@ -25,13 +25,11 @@ def with_all_rows(builder: Builder, value: Instruction, rows: Rows, loop_dims: D
     kept = [n for n, axis in enumerate(rows.axes) if axis is not None] + list(range(rank, rank + len(others)))
     value = builder.broadcast(value, rows.dims + others, kept)
     for window in reversed(rows.windows):
-        gaps = [
-            f"{start}_{n - start - step * (size - 1) - 1}_{step - 1}"
-            for n, start, step, size in zip(*window, strict=True)
-        ]
-        shape, padding = Shape(value.shape.dtype, window.dims + others), "x".join(gaps + ["0_0_0"] * len(others))
+        gaps = [(start, n - start - by * (size - 1) - 1, by - 1) for n, start, by, size in zip(*window, strict=True)]
+        shape = Shape(value.shape.dtype, window.dims + others)
         part = builder.reshape(value, window.sizes + others)
-        value = builder.add("pad", shape, part, zero(builder, shape.dtype), padding=padding)
+        padding = padding_text(gaps + [(0, 0, 0)] * len(others))
+        value = builder.add("pad", shape, part, builder.zero(shape.dtype), padding=padding)
     return builder.reshape(value, loop_dims + others)
 
 
@@ -63,14 +61,8 @@ def out_of_body(builder: Builder, value: Instruction, rows: Rows) -> Instruction
 def sliced(builder: Builder, value: Instruction, starts: Dims, strides: Dims, sizes: Dims) -> Instruction:
     if sizes == value.shape.dims:
         return value
-    bounds = (
-        f"[{start}:{start + step * (n - 1) + 1}:{step}]" for start, step, n in zip(starts, strides, sizes, strict=True)
-    )
-    return builder.add("slice", Shape(value.shape.dtype, sizes), value, slice="{" + ", ".join(bounds) + "}")
-
-
-def zero(builder: Builder, dtype: str) -> Instruction:
-    return builder.scalar(dtype, "(0, 0)" if dtype.startswith("c") else format_scalar(False if dtype == "pred" else 0))
+    bounds = [(start, start + by * (n - 1) + 1, by) for start, by, n in zip(starts, strides, sizes, strict=True)]
+    return builder.add("slice", Shape(value.shape.dtype, sizes), value, slice=slice_text(bounds))
 
 
 def _rows_first(rows: Rows, rank: int) -> list[int]:

@@ -9,6 +9,7 @@ from fusion.hlo import opcodes
 from fusion.hlo.builder import Builder
 from fusion.hlo.dots import sides
 from fusion.hlo.ir import Computation, Instruction, post_order
+from fusion.hlo.rewriting import substitute
 from fusion.hlo.shape import Shape
 from fusion.passes.chunks.body import LoopWriter
 from fusion.passes.chunks.findings import Chunked, Findings, Unmet
@@ -145,10 +146,7 @@ class Chunker:
             call.source, self._loops[call.name] = group.seed.source, loop
             for index, result in enumerate(loop.results):
                 definitions[result] = replace(builder.element(call, index), name=result.name, source=result.source)
-        new: dict[Instruction, Instruction] = {}
-        for old in post_order(_roots(group), lambda each: definitions.get(each, each).predecessors):
-            new[old] = definitions.get(old, old).rewired(new)
-        return replace(computation, instructions=list(new.values()), root=new[computation.root])
+        return substitute(computation, definitions, _roots(group))
 
 
 def _groups(graph: Graph, seed: Instruction, refusals: dict[Rows, UnchunkableError]) -> Iterator[tuple[Rows, Group]]:

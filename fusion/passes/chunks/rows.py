@@ -1,10 +1,10 @@
 """Where a value keeps the rows of a loop, and how an instruction passes them on."""
 
 import math
-import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from fusion.hlo.indexing import move_objection, moves_of
 from fusion.hlo.ir import Instruction
 from fusion.hlo.links import Link, dims_of
 from fusion.passes.chunks.pieces import divisible_links, is_movable
@@ -141,20 +141,12 @@ class Placement(NamedTuple):
 
 
 def placement_of(move: Instruction, position: int) -> Placement | None:
-    operand, rank = move.operands[position], move.shape.rank
-    if move.opcode == "concatenate" and move.dimensions:
-        [joined] = move.dimensions
-        offset = sum(earlier.shape.dims[joined] for earlier in move.operands[:position])
-        return Placement(move, operand, tuple(offset * (axis == joined) for axis in range(rank)), (1,) * rank)
-    if move.opcode == "slice":
-        bounds = re.findall(r"\[(\d{1,18}):\d+(?::(\d{1,18}))?\]", move.attributes.get("slice", ""))
-        whole, part, steps = operand, move, [(int(start), int(stride or 1)) for start, stride in bounds]
-    else:
-        bounds = re.findall(r"(-?\d{1,18})_-?\d+(?:_(\d{1,18}))?", move.attributes.get("padding", ""))
-        whole, part, steps = move, operand, [(int(low), int(interior or 0) + 1) for low, interior in bounds]
-    if not 0 < len(steps) == rank == operand.shape.rank:
+    if move_objection(move) or not (moves := moves_of(move).get(position)):
         return None
-    return Placement(whole, part, tuple(start for start, _ in steps), tuple(stride for _, stride in steps))
+    operand = move.operands[position]
+    if move.opcode == "slice":
+        return Placement(operand, move, tuple(each.offset for each in moves), tuple(each.stride for each in moves))
+    return Placement(move, operand, tuple(-each.offset for each in moves), tuple(each.spacing for each in moves))
 
 
 def _narrowed(rows: Rows, move: Instruction, position: int) -> Rows | None:

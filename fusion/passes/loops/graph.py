@@ -39,6 +39,14 @@ class Value:
     def current(self) -> "Value":
         return self.replacement.current if self.replacement else self
 
+    @property
+    def opcode(self) -> str:
+        return self.source.opcode if isinstance(self.source, Operation) else ""
+
+    @property
+    def operands(self) -> list["Value"]:
+        return self.source.operands if isinstance(self.source, Operation) else []
+
 
 @dataclass(eq=False, slots=True)
 class Operation:
@@ -187,7 +195,7 @@ class Copier:
 
     def copy(self, wanted: Value) -> Value:
         def missing(value: Value) -> list[Value]:
-            return operands_of(value) if value in self._recomputed and value not in self.copies else []
+            return value.operands if value in self._recomputed and value not in self.copies else []
 
         for value in post_order([wanted], missing):
             if value in self.copies:
@@ -199,14 +207,6 @@ class Copier:
             else:
                 self.copies[value] = self._fetch(value)
         return self.copies[wanted]
-
-
-def opcode_of(value: Value) -> str:
-    return value.source.opcode if isinstance(value.source, Operation) else ""
-
-
-def operands_of(value: Value) -> list[Value]:
-    return value.source.operands if isinstance(value.source, Operation) else []
 
 
 def _predecessors(node: Operation | Boundary) -> Iterator[Operation | Boundary]:

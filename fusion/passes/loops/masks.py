@@ -7,7 +7,7 @@ kernel in the body could neither generate such a mask nor skip the blocks that i
 from collections.abc import Iterable
 
 from fusion.hlo.ir import post_order
-from fusion.passes.loops.graph import Boundary, Copier, Input, Role, Value, opcode_of
+from fusion.passes.loops.graph import Boundary, Copier, Input, Role, Value
 from fusion.passes.loops.scores import CHEAP, cheap_operands
 
 
@@ -23,7 +23,7 @@ def sink_masks(ingredients: Iterable[Value]) -> None:
         for value in post_order([outer], lambda value: [] if value in costs else cheap_operands(value)):
             if value not in costs:
                 costs[value], from_operands = cost_of_passing(value), sum(costs[o] for o in cheap_operands(value))
-                if opcode_of(value) in CHEAP and from_operands <= costs[value]:
+                if value.opcode in CHEAP and from_operands <= costs[value]:
                     costs[value] = from_operands
                     recomputed.add(value)
         if outer in recomputed:

@@ -8,7 +8,7 @@ from fusion.hlo import literals, opcodes
 from fusion.hlo.counters import counter_of, integer_of, slot_of
 from fusion.hlo.ir import Computation, Instruction
 from fusion.hlo.shape import Shape
-from fusion.passes.loops.graph import Block, Boundary, Kind, Operation, Role, Value, opcode_of, operands_of
+from fusion.passes.loops.graph import Block, Boundary, Kind, Operation, Role, Value
 
 _DEEPEST_NESTING = 8  # loops further down are rewritten apart from those around them
 _Users = Mapping[Instruction, list[Instruction]]
@@ -55,8 +55,8 @@ class _Reader:
 
     def reshaped(self, value: Value, reshape: Instruction) -> Value:
         """Skips the reshapes that add and drop a slice's leading 1, which would hide where a stack goes."""
-        if opcode_of(value) == "reshape":
-            (value,) = operands_of(value)
+        if value.opcode == "reshape":
+            (value,) = value.operands
         return value if value.shape.dims == reshape.shape.dims else self._operation(reshape, [value])
 
     def _operation(self, instruction: Instruction, operands: list[Value]) -> Value:

@@ -9,19 +9,7 @@ from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from fusion.hlo.ir import post_order
-from fusion.passes.loops.graph import (
-    Block,
-    Boundary,
-    Copier,
-    Input,
-    Kind,
-    Operation,
-    Output,
-    Role,
-    Value,
-    opcode_of,
-    operands_of,
-)
+from fusion.passes.loops.graph import Block, Boundary, Copier, Input, Kind, Operation, Output, Role, Value
 from fusion.passes.loops.masks import cost_of_passing
 from fusion.passes.loops.scores import CHEAP, cheap_operands
 
@@ -35,11 +23,11 @@ def recompute_residuals(
     """Returns the new copies of the scores' dots, each with its original."""
     readers, copiers = _readers(program), list[Copier]()
     score_axes = {_long_axes(value) for value in scores}
-    factors = {operand for value in scores if opcode_of(value) == "dot" for operand in operands_of(value)}
+    factors = {operand for value in scores if value.opcode == "dot" for operand in value.operands}
     with_attention: set[Boundary | None] = set()
 
     def belongs_to_attention(value: Value) -> bool:
-        is_ingredient = value in ingredients or (opcode_of(value) == "reshape" and operands_of(value)[0] in ingredients)
+        is_ingredient = value in ingredients or (value.opcode == "reshape" and value.operands[0] in ingredients)
         return value not in factors and (is_ingredient or _long_axes(value) in score_axes)
 
     for boundary in program.boundaries():
@@ -60,11 +48,11 @@ def recompute_residuals(
             if (residual := stack.inner.current) in recomputed and residual not in needed:
                 _deliver(residual, stack.outer, 1, start.past(stack), readers)
     copies = (pair for copier in copiers for pair in copier.copies.items())
-    return {copy: value for value, copy in copies if value in scores and opcode_of(value) == "dot"}
+    return {copy: value for value, copy in copies if value in scores and value.opcode == "dot"}
 
 
 def _long_axes(value: Value) -> tuple[int, ...]:
-    return tuple(sorted(size for size in value.shape.dims if size != 1))
+    return tuple(sorted(value.shape.long_dims))
 
 
 def _worth_recomputing(stacked: dict[Value, bool], scores: Collection[Value]) -> set[Value]:
@@ -75,7 +63,7 @@ def _worth_recomputing(stacked: dict[Value, bool], scores: Collection[Value]) ->
 
     def earlier(value: Value) -> list[Value]:
         if value in scores:
-            return operands_of(value)
+            return value.operands
         return cheap_operands(value) if stacked.get(value, True) else []
 
     for value in post_order(stacked, earlier):
@@ -83,14 +71,14 @@ def _worth_recomputing(stacked: dict[Value, bool], scores: Collection[Value]) ->
         costs[value] = sum(costs[operand] for operand in operands)
         largest[value] = max((largest[operand] for operand in operands), default=0)
         if value in scores:
-            if opcode_of(value) == "dot":
+            if value.opcode == "dot":
                 largest[value] = 0
             is_recomputed = largest[value] < value.shape.size and all(o in recomputed for o in operands if o in scores)
         elif value in stacked:
-            gains = costs[value] < own or (opcode_of(value) == "reshape" and costs[value] == own)
-            is_recomputed = stacked[value] and opcode_of(value) in CHEAP and gains
+            gains = costs[value] < own or (value.opcode == "reshape" and costs[value] == own)
+            is_recomputed = stacked[value] and value.opcode in CHEAP and gains
         else:
-            is_recomputed = opcode_of(value) in CHEAP and costs[value] <= own
+            is_recomputed = value.opcode in CHEAP and costs[value] <= own
         if is_recomputed:
             recomputed.add(value)
         elif value in stacked or _entry_of(value):

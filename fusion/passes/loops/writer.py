@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from fusion.hlo.builder import Builder
 from fusion.hlo.ir import Computation, Instruction, integer_list
+from fusion.hlo.rewriting import Rewriter, copy_with
 from fusion.hlo.shape import Shape
 from fusion.passes.loops.graph import Block, Boundary, Kind, Operation, Role, Value
 from fusion.passes.loops.reader import While
@@ -79,9 +80,11 @@ class _Writer:
         boundary.outputs.sort(key=lambda output: output.role is not Role.CARRIED)
         initial = [self.read(entry.outer) for entry in boundary.inputs if entry.role is Role.CARRIED]
         for stack in boundary.outputs[len(initial) :]:
-            dtype, dims = stack.outer.shape.dtype, stack.outer.shape.dims
-            zero = {"pred": "false", "c64": "(0, 0)", "c128": "(0, 0)"}.get(dtype, "0")
-            initial.append(self.read(stack.buffer) if stack.buffer else self.builder.splat(dtype, zero, dims))
+            if stack.buffer:
+                initial.append(self.read(stack.buffer))
+            else:
+                shape = stack.outer.shape
+                initial.append(self.builder.broadcast(self.builder.zero(shape.dtype), shape.dims, ()))
         only_read = dict.fromkeys(entry.outer.current for entry in boundary.inputs if entry.role is not Role.CARRIED)
         slots = {value: slot for slot, value in enumerate(only_read, start=len(initial))}
         written = self._of_tuple(loop.instruction, [*initial, *map(self.read, only_read)])
@@ -137,13 +140,11 @@ class _Indices:
 
 def _condition(loop: While, state: Shape) -> Computation:
     """All that it reads is carried."""
-    original = loop.instruction.called["condition"][0]
-    slots = {old: new for new, old in enumerate(loop.carried)}
-    new: dict[Instruction, Instruction] = {}
-    for instruction in original.instructions:
-        new[instruction] = copy = instruction.rewired(new)
+
+    def renumber(copy: Instruction, _: Rewriter) -> None:
         if copy.opcode == "parameter":
             copy.shape = state
         elif any(operand.opcode == "parameter" for operand in copy.operands):
-            copy.attributes = {**copy.attributes, "index": str(slots[copy.integers("index")[0]])}
-    return replace(original, instructions=list(new.values()), root=new[original.root])
+            copy.attributes = {**copy.attributes, "index": str(loop.carried.index(copy.integers("index")[0]))}
+
+    return copy_with(loop.instruction.called["condition"][0], renumber)

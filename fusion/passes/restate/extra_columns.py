@@ -40,7 +40,9 @@ def slice_as_part(piece: Instruction, builder: Rewriter) -> Instruction | None:
 
 
 def _part(builder: Rewriter, value: Instruction, part: _Part) -> Instruction:
-    return builder.shared((value, part), lambda: _computed(builder, value, part)) if value.shape.dims else value
+    if (value, part) not in builder.shared:
+        builder.shared[value, part] = _computed(builder, value, part) if value.shape.dims else value
+    return builder.shared[value, part]
 
 
 def _computed(builder: Rewriter, value: Instruction, part: _Part) -> Instruction:
