@@ -68,6 +68,12 @@ class Builder:
     def compare(self, direction: str, lhs: Instruction, rhs: Instruction) -> Instruction:
         return self.add("compare", lhs.shape.with_dtype("pred"), lhs, rhs, direction=direction)
 
+    def clamp(self, index: Instruction, last: int) -> Instruction:
+        """The nearest integer from 0 to `last`."""
+        least = self.splat(index.shape.dtype, "0", index.shape.dims)
+        most = self.splat(index.shape.dtype, str(last), index.shape.dims)
+        return self.add("clamp", index.shape, least, index, most)
+
     def reduce(self, value: Instruction, init: Instruction, axes: Sequence[int], reducer: Computation) -> Instruction:
         dims = tuple(size for axis, size in enumerate(value.shape.dims) if axis not in axes)
         result = self.add("reduce", Shape(value.shape.dtype, dims), value, init, dimensions=integer_list(axes))

@@ -87,7 +87,9 @@ class Convolution:
         return ends == ("f", "b", "i", "o")
 
     def _is_consistent(self) -> bool:
-        lhs, rhs, result = self.lhs, self.rhs, self.result
+        lhs = self.lhs
+        rhs = self.rhs
+        result = self.result
         return (
             min(self.feature_groups, self.batch_groups) == 1
             and lhs.size("f") == rhs.size("i") * self.feature_groups

@@ -17,12 +17,14 @@ def run_counts(computations: list[Computation]) -> dict[Computation, int]:
 
 def counter_of(loop: Instruction) -> tuple[int, int] | None:
     """The slot that counts up from 0 in steps of 1, and the number of iterations."""
-    body, condition = loop.called["body"][0], loop.called["condition"][0]
+    body = loop.called["body"][0]
+    condition = loop.called["condition"][0]
     test = condition.root
     is_unpacked = loop.operands[0].opcode == body.root.opcode == "tuple"
     if not is_unpacked or test.opcode != "compare" or test.attributes["direction"] != "LT":
         return None
-    slot, length = slot_of(test.operands[0]), integer_of(test.operands[1])
+    slot = slot_of(test.operands[0])
+    length = integer_of(test.operands[1])
     if slot is None or length is None or length < 1 or integer_of(loop.operands[0].operands[slot]) != 0:
         return None
     step = body.root.operands[slot]

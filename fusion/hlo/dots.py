@@ -16,7 +16,8 @@ class Side(NamedTuple):
 
 def sides(dot: Instruction) -> tuple[Side, Side]:
     def side(name: str, operand: Instruction) -> Side:
-        batch, contracted = dot.integers(f"{name}_batch_dims"), dot.integers(f"{name}_contracting_dims")
+        batch = dot.integers(f"{name}_batch_dims")
+        contracted = dot.integers(f"{name}_contracting_dims")
         return Side(batch, contracted, tuple(a for a in range(operand.shape.rank) if a not in batch + contracted))
 
     return side("lhs", dot.operands[0]), side("rhs", dot.operands[1])

@@ -26,7 +26,10 @@ class HloError(FusionError):
         if len(cause) > _LONGEST_CAUSE:  # it may quote a name or a shape of any length
             cause = f"{cause[: _LONGEST_CAUSE // 2]}...{cause[-_LONGEST_CAUSE // 2 :]}"
         super().__init__(file, line, column, cause)
-        self.file, self.line, self.column, self.cause = file, line, column, cause
+        self.file = file
+        self.line = line
+        self.column = column
+        self.cause = cause
 
     def quote(self, text: str) -> "HloError":
         """Attach the faulty line of the text that was read. Tracebacks show it too."""

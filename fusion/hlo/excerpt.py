@@ -2,7 +2,9 @@
 
 import unicodedata
 
-_BEFORE, _AFTER = 60, 40  # characters around the caret; a line of HLO may have 100,000
+# Characters around the caret; a line of HLO may have 100,000.
+_BEFORE = 60
+_AFTER = 40
 
 
 def printable(text: str) -> str:
@@ -24,11 +26,14 @@ def excerpt(text: str, line: int, column: int) -> str:
 
 def line_start(text: str, line: int) -> int:
     """The position where a line starts. By bisection, which leaves the counting to `str.count`."""
-    low, high, missing = 0, len(text), line - 1
+    low = 0
+    high = len(text)
+    missing = line - 1
     while missing and low < high:
         middle = (low + high + 1) // 2
         if (found := text.count("\n", low, middle)) < missing or middle == low + 1:
-            low, missing = middle, missing - found
+            low = middle
+            missing = missing - found
         else:
             high = middle
     return low

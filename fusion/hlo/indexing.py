@@ -115,7 +115,8 @@ def attributes_at_size(original: Instruction, dims: Sequence[int]) -> Mapping[st
 
 
 def _slice(instruction: Instruction) -> Moves:
-    bounds, whole = slice_bounds(instruction), instruction.operands[0].shape.dims
+    bounds = slice_bounds(instruction)
+    whole = instruction.operands[0].shape.dims
     _require(len(bounds) == len(whole) == instruction.shape.rank and len(instruction.operands) == 1)
     for (start, limit, stride), size, length in zip(bounds, instruction.shape.dims, whole, strict=True):
         _require(stride > 0 and limit <= length and len(range(start, limit, stride)) == size)
@@ -123,7 +124,8 @@ def _slice(instruction: Instruction) -> Moves:
 
 
 def _dynamic_slice(instruction: Instruction) -> Moves:
-    (whole, *starts), dims = instruction.operands, instruction.shape.dims
+    (whole, *starts) = instruction.operands
+    dims = instruction.shape.dims
     _require(len(starts) == len(dims) == whole.shape.rank)
     _require(all(not start.shape.dims and start.shape.dtype in dtypes.INTEGERS for start in starts))
     lasts = [length - size for length, size in zip(whole.shape.dims, dims, strict=True)]
@@ -132,13 +134,15 @@ def _dynamic_slice(instruction: Instruction) -> Moves:
 
 
 def _reverse(instruction: Instruction) -> Moves:
-    dims, flipped = instruction.shape.dims, instruction.dimensions
+    dims = instruction.shape.dims
+    flipped = instruction.dimensions
     _require([operand.shape.dims for operand in instruction.operands] == [dims])
     return {0: tuple(Move(axis, -1, size - 1) if axis in flipped else Move(axis) for axis, size in enumerate(dims))}
 
 
 def _pad(instruction: Instruction) -> Moves:
-    padding, whole = padding_of(instruction), instruction.operands[0].shape.dims
+    padding = padding_of(instruction)
+    whole = instruction.operands[0].shape.dims
     _require(len(padding) == len(whole) and [operand.shape.dims for operand in instruction.operands[1:]] == [()])
     _require(instruction.operands[1].shape.dtype == instruction.shape.dtype)
     sizes = (low + high + size + max(size - 1, 0) * gap for (low, high, gap), size in zip(padding, whole, strict=True))
@@ -147,7 +151,10 @@ def _pad(instruction: Instruction) -> Moves:
 
 
 def _concatenate(instruction: Instruction) -> Moves:
-    dims, joined, moves, offset = instruction.shape.dims, instruction.dimensions, {}, 0
+    dims = instruction.shape.dims
+    joined = instruction.dimensions
+    moves = {}
+    offset = 0
     _require(len(joined) == 1 and joined[0] in range(len(dims)))
     for number, operand in enumerate(instruction.operands):
         _require(operand.shape.rank == len(dims))
@@ -160,7 +167,8 @@ def _concatenate(instruction: Instruction) -> Moves:
 
 def _gather(gather: Instruction) -> Moves:
     _require(len(gather.operands) == 2 and gather.operands[1].shape.dtype in dtypes.INTEGERS)
-    (whole, indices), dims = (operand.shape.dims for operand in gather.operands), gather.shape.dims
+    (whole, indices) = (operand.shape.dims for operand in gather.operands)
+    dims = gather.shape.dims
     keys = ("offset_dims", "collapsed_slice_dims", "start_index_map", "slice_sizes", "index_vector_dim")
     offsets, collapsed, indexed, sizes, vector = map(gather.integers, keys)
     batched, index_batched = map(gather.integers, ("operand_batching_dims", "start_indices_batching_dims"))

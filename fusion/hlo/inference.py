@@ -50,13 +50,15 @@ def callee(instruction: Instruction, attribute: str, arguments: Sequence[Shape])
     computation = instruction.called[attribute][0]
     parameters = [parameter.shape for parameter in computation.parameters]
     if len(parameters) != len(arguments) or not all(map(agree, parameters, arguments)):
-        takes, given = (Shape.tuple_of(shapes).without_layout() for shapes in (parameters, arguments))
+        takes = Shape.tuple_of(parameters).without_layout()
+        given = Shape.tuple_of(arguments).without_layout()
         raise ShapeError(f"'{computation.name}' takes {takes} but is given {given}")
     return computation
 
 
 def _elementwise(instruction: Instruction) -> Shape | None:
-    opcode, shapes = instruction.opcode, [operand.shape for operand in instruction.operands]
+    opcode = instruction.opcode
+    shapes = [operand.shape for operand in instruction.operands]
     if opcode == "copy":
         return shapes[0]
     if not all(shape.is_array for shape in shapes):
@@ -91,7 +93,9 @@ def _reduce(instruction: Instruction) -> Shape:
         raise ShapeError("takes arrays, and then an initial value for each")
     if "dimensions" not in instruction.attributes:
         raise ShapeError("needs dimensions=")
-    inputs, inits, axes = shapes[:count], shapes[count:], instruction.dimensions
+    inputs = shapes[:count]
+    inits = shapes[count:]
+    axes = instruction.dimensions
     if not all(same_dims(shape, inputs[0]) for shape in inputs):
         raise ShapeError("its arrays differ in shape")
     check_axes(axes, inputs[0])
@@ -104,7 +108,8 @@ def _reduce(instruction: Instruction) -> Shape:
 
 
 def _transpose(instruction: Instruction) -> Shape:
-    shape, order = instruction.operands[0].shape, instruction.dimensions
+    shape = instruction.operands[0].shape
+    order = instruction.dimensions
     check_axes(order, shape)
     if len(order) != shape.rank:
         raise ShapeError(f"dimensions= must name each of the {shape.rank} axes")
@@ -112,7 +117,8 @@ def _transpose(instruction: Instruction) -> Shape:
 
 
 def _tuple_element(instruction: Instruction) -> Shape:
-    shape, index = instruction.operands[0].shape, instruction.integers("index")
+    shape = instruction.operands[0].shape
+    index = instruction.integers("index")
     if len(index) != 1 or not 0 <= index[0] < len(shape.elements):
         raise ShapeError(f"index= must name an element of {shape.without_layout()}")
     return shape.elements[index[0]]

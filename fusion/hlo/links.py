@@ -17,7 +17,9 @@ class LinkKind(Enum):
     MOVED = auto()  # element `n` of the result may need any others, as along a slice or a sort
 
 
-KEPT, REDUCED, MOVED = LinkKind
+KEPT = LinkKind.KEPT
+REDUCED = LinkKind.REDUCED
+MOVED = LinkKind.MOVED
 
 
 class Link(NamedTuple):
@@ -150,7 +152,8 @@ def _of_scatter(scatter: Instruction) -> list[Link]:
 def _picked_links(instruction: Instruction, picked: Instruction) -> list[Link]:
     """The links of a gather's result or a scatter's updates to the array and the indices."""
     numbers = indexing_of(instruction)
-    array, indices = (operand.shape for operand in instruction.operands[:2])
+    array = instruction.operands[0].shape
+    indices = instruction.operands[1].shape
     walked = dict(zip(numbers.index_batched, numbers.batched, strict=True))
     in_indices = (axis for axis in range(indices.rank) if axis not in instruction.integers("index_vector_dim"))
     in_array = (axis for axis in range(array.rank) if axis not in numbers.collapsed + numbers.batched)

@@ -23,7 +23,8 @@ def splat_value(instruction: Instruction) -> Scalar | None:
     """Like `uniform_value`, and also through views and converts that keep the value."""
     is_exact = True
     while instruction.opcode in opcodes.VIEWS or instruction.opcode == "convert":
-        source, target = instruction.operands[0].shape.dtype, instruction.shape.dtype
+        source = instruction.operands[0].shape.dtype
+        target = instruction.shape.dtype
         if source != target and (instruction.opcode != "convert" or target == "f8e8m0fnu"):  # which has no zero
             return None
         is_exact &= source == target or dtypes.widens_exactly(source, target)

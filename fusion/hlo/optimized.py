@@ -48,7 +48,8 @@ def earlier_stage(reduce: Instruction) -> Instruction | None:
 
 def earlier_stages(reduce: Instruction) -> Iterator[Instruction]:
     """That stage, and then those before it."""
-    combiner, value = reducers.combiner(reduce), reduce
+    combiner = reducers.combiner(reduce)
+    value = reduce
     while combiner and value.operands:
         value = value.operands[0]
         for _ in range(_MOST_BETWEEN_STAGES):

@@ -69,7 +69,8 @@ class _Parser:
         self._computations: dict[str, Computation] = {}
         self._in_order: list[Computation] = []
         self._body = _Body()
-        self._nesting = self._instructions = 0
+        self._nesting = 0
+        self._instructions = 0
         self._name = ""  # of the computation being read
 
     def module(self) -> Module:
@@ -79,7 +80,8 @@ class _Parser:
             raise scanner.error(f"there is no HLO here: {state}", 0)
         if scanner.text.count(" = ") > MOST_INSTRUCTIONS:  # spares reading a million of them first
             raise scanner.error(_TOO_MANY, 0)
-        name, attributes = "", {}
+        name = ""
+        attributes = {}
         self._skip_preamble()
         if scanner.match(_MODULE):
             name = scanner.require(_NAME, "the module's name")[1]
@@ -120,22 +122,27 @@ class _Parser:
         scanner.move_to(start)
 
     def _computation(self) -> Computation:
-        scanner, start = self._scanner, self._scanner.position
-        name = self._name = scanner.require(_NAME, "a computation")[1]
+        scanner = self._scanner
+        start = self._scanner.position
+        name = scanner.require(_NAME, "a computation")[1]
+        self._name = name
         if name in self._computations:
             raise scanner.error(f"the computation '{name}' is already defined", start)
         if scanner.sees("("):  # the signature repeats what the parameters and the root say
             scanner.group()
             scanner.expect("->", "after the parameters")
             self._shapes.parse()
-        computation = self._computations[name] = self._braced_computation(name)
+        computation = self._braced_computation(name)
+        self._computations[name] = computation
         computation.attributes = self._plain_attributes()
         return computation
 
     def _braced_computation(self, name: str) -> Computation:
-        scanner, start = self._scanner, self._scanner.position
+        scanner = self._scanner
+        start = self._scanner.position
         scanner.expect("{", "to open the computation")
-        outer, self._body = self._body, _Body()
+        outer = self._body
+        self._body = _Body()
         root = None
         while not scanner.take("}"):
             definition = scanner.require(_DEFINITION, "an instruction (name = shape opcode(...)) or '}'")
@@ -222,7 +229,8 @@ class _Parser:
         for index in match[2].split("#")[1:]:  # `t#0` is short for a get-tuple-element
             if (operand, index) not in self._body.elements:
                 element = Instruction(f"{operand.name}_{index}", _UNKNOWN, "get-tuple-element", (operand,))
-                element.attributes, element.location = {"index": index}, self._scanner.location(match.start())
+                element.attributes = {"index": index}
+                element.location = self._scanner.location(match.start())
                 self._infer_shape(element)
                 self._body.elements[operand, index] = element
                 self._body.instructions.append(element)
@@ -263,7 +271,8 @@ class _Parser:
         return attributes
 
     def _instruction_attributes(self, instruction: Instruction) -> None:
-        attributes, called = {}, {}
+        attributes = {}
+        called = {}
         while name := self._attribute_name():
             if name in CALLEE_LISTS:
                 called[name] = self._list_of(self._callee)
@@ -275,7 +284,8 @@ class _Parser:
                 instruction.control_predecessors = self._list_of(self._named_operand)
             else:
                 attributes[name] = self._scanner.attribute_value()
-        instruction.attributes, instruction.called = attributes, called
+        instruction.attributes = attributes
+        instruction.called = called
         if "metadata" in attributes:
             instruction.source = self._sources.source(attributes["metadata"])
 
@@ -314,7 +324,8 @@ def _fits(computation: Computation, entry_layout: str | None) -> bool:
 
 def _check_extent(shape: Shape) -> None:
     """A few lines of `t2 = tuple(t1, t1)` can imply a shape that no written one could match."""
-    level, count = shape.elements, 0
+    level = shape.elements
+    count = 0
     for _ in range(MOST_NESTING):
         count += sum(len(element.elements) or 1 for element in level)
         if count > MOST_TUPLE_LEAVES:

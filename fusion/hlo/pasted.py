@@ -22,12 +22,15 @@ def _at_line_start(pattern: str) -> re.Pattern[str]:
     return re.compile(rf"^[^\S\n]*+({pattern})", re.MULTILINE)
 
 
-HLO_LINE, MLIR_LINE = _at_line_start(_HEADER), _at_line_start(_MLIR)
-HEADER, _MLIR_ANYWHERE = re.compile(f"({_HEADER})"), re.compile(rf"(?<![a-ln-z_.])({_MLIR})")
+HLO_LINE = _at_line_start(_HEADER)
+MLIR_LINE = _at_line_start(_MLIR)
+HEADER = re.compile(f"({_HEADER})")
+_MLIR_ANYWHERE = re.compile(rf"(?<![a-ln-z_.])({_MLIR})")
 _COMPUTATION_LINE = _at_line_start(rf"FileNames\s++\d|{_COMPUTATION}")
 _ALIAS = re.compile(rf"""(?:^|(?<=["'`]))[^\S\n]*+({_MLIR_ALIAS})""", re.MULTILINE)
 _MORE_HLO = re.compile(rf"ENTRY\b|\}}|{_COMPUTATION}|ROOT\s++{_INSTRUCTION}|{_NAME}\s*+=[\s(]*+[a-z]++\d++\w*+\[")
-_ASSIGNMENT, _CLOSING_LINE = re.compile(_INSTRUCTION), _at_line_start(r"\}|ROOT\b")
+_ASSIGNMENT = re.compile(_INSTRUCTION)
+_CLOSING_LINE = _at_line_start(r"\}|ROOT\b")
 _MAYBE_CUT_SHORT = re.compile(rf"{_NAME}\s*+(?:[({{/]|\Z)|%")
 _NEXT_LINE = re.compile(r"\n\s*+([^\n]{0,200})")
 _DIGITS = re.compile(r"\d+")
@@ -59,8 +62,10 @@ def mlir_start(text: str) -> int | None:
 def check_unquoted(scanner: Scanner, start: int) -> None:
     """Refuse a module that starts at `start` if its lines are wrapped in something, unlike one after a mere label."""
     text = scanner.text
-    line_start, line_end = text.rfind("\n", 0, start) + 1, text.find("\n", start)
-    before, rest = text[line_start:start], text[start:line_end] if line_end >= 0 else text[start:]
+    line_start = text.rfind("\n", 0, start) + 1
+    line_end = text.find("\n", start)
+    before = text[line_start:start]
+    rest = text[start:line_end] if line_end >= 0 else text[start:]
     if "\\n" in rest and ("'" in before or '"' in before):
         raise scanner.error("this is a quoted string; save the text itself, as print() shows it", line_start)
     if "\x1b[" in rest:

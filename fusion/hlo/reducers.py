@@ -46,6 +46,8 @@ def starts_neutral(reduce: Instruction) -> bool:
 
 
 def make_reducer(opcode: str, dtype: str) -> Computation:
-    builder, scalar = Builder(), Shape(dtype)
-    lhs, rhs = builder.parameter(0, scalar, "lhs"), builder.parameter(1, scalar, "rhs")
+    builder = Builder()
+    scalar = Shape(dtype)
+    lhs = builder.parameter(0, scalar, "lhs")
+    rhs = builder.parameter(1, scalar, "rhs")
     return builder.build(f"{opcode}_{dtype}", builder.add(opcode, scalar, lhs, rhs))

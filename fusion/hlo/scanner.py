@@ -20,8 +20,11 @@ class Scanner:
     """Between calls the cursor rests on a token, never on white space or a comment."""
 
     def __init__(self, text: str, file: str) -> None:
-        self.text, self.file = text, file
-        self._located, self._line, self._line_start = 0, 1, 0  # where the last count of lines stopped
+        self.text = text
+        self.file = file
+        self._located = 0  # where the last count of lines stopped
+        self._line = 1
+        self._line_start = 0
         self.position = 0
         self.move_to(0)
 
@@ -61,13 +64,15 @@ class Scanner:
 
     def group(self) -> str:
         """The text inside the bracket under the cursor."""
-        start, end = self.position, self._group_end(self.position)
+        start = self.position
+        end = self._group_end(self.position)
         self.move_to(end)
         return self.text[start + 1 : end - 1]
 
     def attribute_value(self) -> str:
         """Adjacent words, strings and bracketed groups, as in `devices=[2,4]<=[4,2]T(1,0)`."""
-        start = end = self.position
+        start = self.position
+        end = start
         while end < len(self.text):
             if self.text[end] in _CLOSERS:
                 end = self._group_end(end)
@@ -89,7 +94,8 @@ class Scanner:
         return self.text[start:end]
 
     def location(self, position: int) -> Location:
-        text, last = self.text, self._located
+        text = self.text
+        last = self._located
         if position < last:
             self._line -= text.count("\n", position, last)
             self._line_start = text.rfind("\n", 0, position) + 1

@@ -21,7 +21,8 @@ class ShapeParser:
         self._arrays: dict[str, Shape] = {}
 
     def parse(self, depth: int = 0) -> Shape:
-        scanner, start = self._scanner, self._scanner.position
+        scanner = self._scanner
+        start = self._scanner.position
         if match := scanner.match(_ARRAY):
             if match[0] not in self._arrays:
                 self._arrays[match[0]] = self._array(match, start)
@@ -39,7 +40,8 @@ class ShapeParser:
         return Shape("buffer" if is_buffer else "tuple", elements=tuple(elements))
 
     def _array(self, match: re.Match[str], start: int) -> Shape:
-        dtype, written = match[1], _COMMENT.sub("", match[2]).strip()
+        dtype = match[1]
+        written = _COMMENT.sub("", match[2]).strip()
         if dtype not in dtypes.ARRAY_TYPES and dtype not in ("token", "opaque"):
             raise self._scanner.error(f"unknown element type '{dtype}'", start)
         if written.count(",") >= MOST_RANK:

@@ -25,9 +25,8 @@ def is_softmax_sum(value: Instruction) -> bool:
     maximum = _past_guards(difference.operands[1])
     if maximum.opcode != "reduce" or reducers.combiner(maximum) != "maximum" or not reducers.starts_neutral(maximum):
         return False
-    (shifted, hidden), (searched, not_searched) = (
-        _past_masks(x, -math.inf) for x in (difference.operands[0], maximum.operands[0])
-    )
+    shifted, hidden = _past_masks(difference.operands[0], -math.inf)
+    searched, not_searched = _past_masks(maximum.operands[0], -math.inf)
     is_along_the_same_row = maximum.dimensions == total.dimensions and _is_broadcast_back(
         difference.operands[1], maximum
     )
@@ -47,8 +46,9 @@ def _past_masks(value: Instruction, fill: float) -> tuple[Instruction, set[Instr
     while value.opcode == "convert" or (value.opcode == "select" and splat_value(value.operands[2]) == fill):
         if value.opcode == "convert" and value.shape.dtype not in dtypes.WIDE_FLOATS | dtypes.HALVES:
             break
-        conditions |= {value.operands[0]} if value.opcode == "select" else set()
-        value = value.operands[value.opcode == "select"]
+        if value.opcode == "select":
+            conditions.add(value.operands[0])
+        value = value.operands[1 if value.opcode == "select" else 0]
     return value, conditions
 
 

@@ -21,7 +21,8 @@ class SourceMap:
         self._by_frame: dict[str, str | None] = {}
         lines = []
         while table := scanner.match(_TABLE):
-            rows = self._tables[table[1]] = {}
+            rows = {}
+            self._tables[table[1]] = rows
             lines.append(table[1])
             while row := scanner.match(_ROW):
                 rows[row[1]] = row[2]
@@ -40,13 +41,15 @@ class SourceMap:
     def _users_line(self, frame: str) -> str | None:
         """The innermost frame outside installed libraries, such as Flax; failing that, the innermost."""
         # Frame 1 has no parent, so what it names as one is the offset at which this XLA prints parents.
-        offset, innermost = self._parent("1"), None
+        offset = self._parent("1")
+        innermost = None
         for _ in range(_MOST_FRAMES):
             place = self._fields("FileLocations", self._fields("StackFrames", frame).get("file_location_id", ""))
             source = _place(self._tables.get("FileNames", {}).get(place.get("file_name_id", "")), place.get("line"))
             if source is None or not _INSTALLED.search(source):
                 return source or innermost
-            frame, innermost = str(self._parent(frame) - offset), innermost or source
+            frame = str(self._parent(frame) - offset)
+            innermost = innermost or source
         return innermost
 
     def _parent(self, frame: str) -> int:

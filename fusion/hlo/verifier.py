@@ -45,7 +45,8 @@ def located(error: ShapeError, instruction: Instruction, file: str) -> HloError:
 
 
 def check_instruction(instruction: Instruction) -> None:
-    implied, written = infer_shape(instruction), instruction.shape
+    implied = infer_shape(instruction)
+    written = instruction.shape
     if implied is not None and not agree(implied, written):
         raise ShapeError(f"is written as {written.without_layout()} but gives {implied.without_layout()}")
     if instruction.opcode in _CHECKS:
@@ -60,12 +61,15 @@ def _check_parameter_numbers(computation: Computation, file: str) -> None:
 
 
 def _mismatch(instruction: Instruction) -> ShapeError:
-    operand, result = instruction.operands[0].shape.without_layout(), instruction.shape.without_layout()
+    operand = instruction.operands[0].shape.without_layout()
+    result = instruction.shape.without_layout()
     return ShapeError(f"cannot turn {operand} into {result}")
 
 
 def _check_broadcast(instruction: Instruction) -> None:
-    operand, result, axes = instruction.operands[0].shape, instruction.shape, instruction.dimensions
+    operand = instruction.operands[0].shape
+    result = instruction.shape
+    axes = instruction.dimensions
     check_axes(axes, result)
     if not operand.is_array or operand.dtype != result.dtype or len(axes) != operand.rank:
         raise _mismatch(instruction)
@@ -75,7 +79,8 @@ def _check_broadcast(instruction: Instruction) -> None:
 
 
 def _check_reshape(instruction: Instruction) -> None:
-    operand, result = instruction.operands[0].shape, instruction.shape
+    operand = instruction.operands[0].shape
+    result = instruction.shape
     sizes_agree = operand.size == result.size or operand.dynamic_dims or result.dynamic_dims
     if not operand.is_array or operand.dtype != result.dtype or not sizes_agree:
         raise _mismatch(instruction)
@@ -124,7 +129,8 @@ def _check_batch_norm(instruction: Instruction) -> None:
     takes, gives = _BATCH_NORM_SIGNATURES[instruction.opcode]
     if len(instruction.operands) != len(takes):
         raise ShapeError(f"takes {len(takes)} operands, not {len(instruction.operands)}")
-    whole, feature = instruction.operands[0].shape, instruction.integers("feature_index")
+    whole = instruction.operands[0].shape
+    feature = instruction.integers("feature_index")
     if len(feature) != 1 or not _NUMBER.fullmatch(instruction.attributes.get("epsilon", "")):
         raise ShapeError("needs feature_index= and a number in epsilon=")
     check_axes(feature, whole)

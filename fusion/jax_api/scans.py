@@ -10,7 +10,7 @@ from fusion.compat import jax_internals
 from fusion.jax_api.bodies import opened
 from fusion.jax_api.flatten import Atom
 from fusion.jax_api.translate import opcode_of_primitive, shape_of
-from fusion.passes.loops.graph import Block, Boundary, Input, Kind, Operation, Output, Role, Value
+from fusion.passes.loops.graph import Body, Boundary, Input, Kind, Operation, Output, Role, Value
 from fusion.passes.loops.localize import localize
 
 _KINDS = {"remat2": Kind.CALL, "scan": Kind.LOOP}
@@ -26,12 +26,12 @@ def localize_scores(jaxpr: jex.Jaxpr, unfused: Callable[[jex.Jaxpr], Container[j
         return jaxpr
     inputs = {variable: _value(variable) for variable in [*jaxpr.constvars, *jaxpr.invars]}
 
-    def read(jaxpr: jex.Jaxpr) -> Block:
-        program = Block()
+    def read(jaxpr: jex.Jaxpr) -> Body:
+        program = Body()
         program.results = _read(jaxpr, program, dict(inputs))
         return program
 
-    def write(program: Block, like: jex.Jaxpr) -> jex.Jaxpr:
+    def write(program: Body, like: jex.Jaxpr) -> jex.Jaxpr:
         return jax_internals.without_dead_code(
             _write(program, like, {value: value.origin for value in inputs.values()})
         )
@@ -39,25 +39,25 @@ def localize_scores(jaxpr: jex.Jaxpr, unfused: Callable[[jex.Jaxpr], Container[j
     return localize(jaxpr, read, write, unfused)
 
 
-def _read(jaxpr: jex.Jaxpr, block: Block, values: dict[jex.Var, Value]) -> list[Value]:
-    """Fills `block`, and returns the jaxpr's outputs."""
+def _read(jaxpr: jex.Jaxpr, code: Body, values: dict[jex.Var, Value]) -> list[Value]:
+    """Fills `code`, and returns the jaxpr's outputs."""
 
     def read(atom: Atom) -> Value:
         if isinstance(atom, jex.Var):
             return values[atom]
-        block.nodes.append(constant := Operation("constant", [], [_value(atom)], None))
+        code.nodes.append(constant := Operation("constant", [], [_value(atom)], None))
         return constant.results[0]
 
     for equation in jaxpr.eqns:
         operands, results = [read(atom) for atom in equation.invars], [_value(v) for v in equation.outvars]
         values.update(zip(equation.outvars, results, strict=True))
         if _is_boundary(equation):
-            _read_boundary(equation, block, operands, results)
+            _read_boundary(equation, code, operands, results)
             continue
         is_plain = all(value.shape.is_array for value in (*operands, *results))
         is_movable = is_plain and not equation.effects and not jax_internals.is_placed(equation)
         opcode = opcode_of_primitive(equation.primitive.name) if is_movable else ""
-        block.nodes.append(operation := Operation(opcode, operands, results, equation, bool(equation.effects)))
+        code.nodes.append(operation := Operation(opcode, operands, results, equation, bool(equation.effects)))
         if opcode == "dot":
             (axes, _), _ = equation.params["dimension_numbers"]
             operation.contracted = math.prod(operands[0].shape.dims[axis] for axis in axes)
@@ -74,10 +74,10 @@ def _is_boundary(equation: jex.JaxprEqn) -> bool:
     )
 
 
-def _read_boundary(equation: jex.JaxprEqn, block: Block, operands: list[Value], results: list[Value]) -> None:
+def _read_boundary(equation: jex.JaxprEqn, code: Body, operands: list[Value], results: list[Value]) -> None:
     body = _body_of(equation)
     kind = _KINDS[equation.primitive.name]
-    boundary = Boundary(kind, block, equation, equation.params.get("length", 0))
+    boundary = Boundary(kind, code, equation, equation.params.get("length", 0))
     whole, carried = jax_internals.scan_operand_counts(equation) if kind is Kind.LOOP else (len(operands), 0)
     roles = [Role.WHOLE] * whole + [Role.CARRIED] * carried + [Role.STACKED] * (len(operands) - whole - carried)
     values = {
@@ -89,10 +89,10 @@ def _read_boundary(equation: jex.JaxprEqn, block: Block, operands: list[Value], 
         boundary.add_output(role, inner, outer)
 
 
-def _write(block: Block, like: jex.Jaxpr, atoms: dict[Value, Any]) -> jex.Jaxpr:
-    """`atoms` holds the block's inputs."""
+def _write(code: Body, like: jex.Jaxpr, atoms: dict[Value, Any]) -> jex.Jaxpr:
+    """`atoms` holds the code's inputs."""
     equations: list[jex.JaxprEqn] = []
-    for node in block.nodes:
+    for node in code.nodes:
         if isinstance(node, Boundary):
             equations.append(_write_boundary(node, atoms))
         elif node.origin is None:
@@ -101,8 +101,8 @@ def _write(block: Block, like: jex.Jaxpr, atoms: dict[Value, Any]) -> jex.Jaxpr:
             atoms |= {value: jex.Var(value.origin.aval) if value.is_new else value.origin for value in node.results}
             operands, results = ([atoms[value] for value in values] for values in (node.operands, node.results))
             equations.append(node.origin.replace(invars=operands, outvars=results))
-    written: jex.Jaxpr = like.replace(eqns=equations, outvars=[atoms[value] for value in block.outputs])
-    block.written, block.written_values = written, atoms
+    written: jex.Jaxpr = like.replace(eqns=equations, outvars=[atoms[value] for value in code.outputs])
+    code.written, code.written_values = written, atoms
     return written
 
 

@@ -42,7 +42,9 @@ def _expand(formula: Callable[..., Sequence[Instruction]], norm: Instruction, bu
     whole = builder.tuple_of(stored) if norm.shape.elements else stored[0]
     metadata = {key: value for key, value in norm.attributes.items() if key == "metadata"}
     for added in builder.instructions[first:]:
-        added.source, added.location, added.attributes = norm.source, norm.location, {**added.attributes, **metadata}
+        added.source = norm.source
+        added.location = norm.location
+        added.attributes = {**added.attributes, **metadata}
     return whole
 
 
@@ -50,7 +52,9 @@ class _Arithmetic:
     """Builds the steps of one batch norm. A value with an element per feature is broadcast where it meets the input."""
 
     def __init__(self, norm: Instruction, builder: Builder) -> None:
-        self._norm, self._builder, self._dims = norm, builder, norm.operands[0].shape.dims
+        self._norm = norm
+        self._builder = builder
+        self._dims = norm.operands[0].shape.dims
         [self._feature] = norm.integers("feature_index")
         self._axes = [axis for axis in range(len(self._dims)) if axis != self._feature]
         self.dtype = "f64" if any(operand.shape.dtype == "f64" for operand in norm.operands) else "f32"
@@ -61,7 +65,8 @@ class _Arithmetic:
         return self._builder.add(opcode, operands[0].shape.without_layout(), *operands)
 
     def total(self, value: Instruction, label: str) -> Instruction:
-        zero, reducer = self._builder.scalar(self.dtype, "0"), reducers.make_reducer("add", self.dtype)
+        zero = self._builder.scalar(self.dtype, "0")
+        reducer = reducers.make_reducer("add", self.dtype)
         total = self._builder.reduce(value, zero, self._axes, reducer)
         total.name = self._builder.names.fresh(f"{self._norm.name}.{label}")
         return total

@@ -99,14 +99,16 @@ def _converted(builder: Builder, value: Instruction, shape: Shape) -> Instructio
 
 class _Widening:
     def __init__(self, computation: Computation, refused: set[Instruction]) -> None:
-        self._computation, self._refused = computation, refused
+        self._computation = computation
+        self._refused = refused
         self._users = computation.users()
         self._builder = Builder(instruction.name for instruction in computation.instructions)
         self._narrow: dict[Instruction, Instruction] = {}  # in the type that the user wrote
         self._wide: dict[Instruction, Instruction] = {}
 
     def run(self) -> Computation:
-        rounded, leads_to_wide = self._rounded_values(), self._moves_into_wide_operations()
+        rounded = self._rounded_values()
+        leads_to_wide = self._moves_into_wide_operations()
         unrounded: set[Instruction] = set()
         placed: dict[Instruction, Instruction] = {}
         for instruction in self._computation.instructions:

@@ -79,11 +79,11 @@ class _Program:
         indices, outputs = zip(*((n, v) for n, each in enumerate(loop.results) for v in atoms[each.name]), strict=True)
         call = LoopCall(
             loop,
-            Evaluator(loop.steps, self._equations),
+            Evaluator(loop.ops, self._equations),
             stripes,
             mesh=(seeds or outputs)[0].aval.sharding.mesh,
             row_axes=[mesh_axes(seeds[0].aval)[axis] if seeds else () for axis in loop.rows.own_axes],
-            step_types=[atom.aval for step in loop.steps for atom in atoms[step.name]],
+            op_types=[atom.aval for op in loop.ops for atom in atoms[op.name]],
             output_types=[output.aval for output in outputs],
             result_indices=indices,
         )

@@ -19,12 +19,12 @@ from fusion.passes.chunks.body import resized
 class Evaluator:
     """Runs instructions on JAX arrays. For a dot, a gather or anything opaque it binds the user's own primitive again.
 
-    `equations` has the equation of each step by its name, which the step's copy in the body keeps.
+    `equations` has the equation of each op by its name, which the op's copy in the body keeps.
     """
 
-    def __init__(self, steps: Sequence[Instruction], equations: Mapping[str, jex.JaxprEqn]) -> None:
+    def __init__(self, ops: Sequence[Instruction], equations: Mapping[str, jex.JaxprEqn]) -> None:
         self._equations = equations
-        self._by_line = {step.source: equations[step.name] for step in steps if step.name in equations}
+        self._by_line = {op.source: equations[op.name] for op in ops if op.name in equations}
 
     def run(self, computation: Computation, arguments: Sequence[jax.Array]) -> list[jax.Array]:
         values: dict[Instruction, Any] = dict(zip(computation.parameters, arguments, strict=True))

@@ -30,7 +30,7 @@ class LoopCall:
     stripes: int  # see `scan_chunks`
     mesh: Any
     row_axes: Sequence[tuple[str, ...]]  # the explicit axes that divide each dimension of the rows
-    step_types: Sequence[Any]
+    op_types: Sequence[Any]
     output_types: Sequence[Any]
     result_indices: Sequence[int]  # duplicates in the jaxpr are one result of the loop, so each output names its own
 
@@ -51,7 +51,7 @@ class LoopCall:
         """The sums cross devices once, after the loop. Mesh axes that divide a row, not the rows, are left to XLA."""
         loop, mesh, row_axes = self.loop, self.mesh, self.row_axes
         peers = tuple(name for names in row_axes for name in names)
-        used = {name for aval in self.step_types for names in mesh_axes(aval) for name in names}
+        used = {name for aval in self.op_types for names in mesh_axes(aval) for name in names}
         manual = {name for name in mesh.explicit_axes if name in peers or name not in used or mesh.shape[name] == 1}
 
         def on_shard(*shards: jax.Array) -> Arrays:

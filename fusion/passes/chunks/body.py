@@ -14,45 +14,52 @@ from fusion.passes.chunks import layout
 from fusion.passes.chunks.group import Group
 from fusion.passes.chunks.loop import Loop
 from fusion.passes.chunks.pieces import counted_axes, indexed_axes, is_sharding_hint
-from fusion.passes.chunks.rows import MOVES, Dims, Rows, Step, placement_of, step_giving
+from fusion.passes.chunks.rows import MOVES, ChunkAxes, ChunkOp, Dims, op_giving, placement_of
 
-Read = tuple[Instruction, Rows | None]
+Read = tuple[Instruction, ChunkAxes | None]
 
 
 class LoopWriter:
-    """Writes the loop that gives `results`, which are steps of one stage of a group.
+    """Writes the loop that gives `results`, which are ops of one stage of a group.
 
-    A step becomes the same instruction on smaller shapes, under the same name. The exceptions are few: a slice of
+    An op becomes the same instruction on smaller shapes, under the same name. The exceptions are few: a slice of
     rows passes its operand on, a pad of rows selects, and a sum over rows leaves out those that it does not have.
     """
 
     def __init__(self, group: Group, results: Sequence[Instruction], shards: int, chunk: int) -> None:
-        self._group, self._results, self._shards, self._chunk = group, tuple(results), shards, chunk
+        self._group = group
+        self._results = tuple(results)
+        self._shards = shards
+        self._chunk = chunk
         self._stage = group.stages[results[0]]
         self._names = [instruction.name for instruction in group.graph.computation.instructions]
-        self._before, self._body = Builder(self._names), Builder(self._names)
+        self._before = Builder(self._names)
+        self._body = Builder(self._names)
         self._operands: dict[Instruction, Instruction] = {}
         self._inputs: dict[Hashable, Instruction] = {}  # the body's parameters
         self._sources: list[tuple[Instruction, bool]] = []  # of each, and whether it has rows
         self._is_new = self._body.parameter(0, Shape("pred", (chunk,)), "is_new")
 
     def write(self) -> Loop:
-        steps, values = self._steps(), dict[Read, Instruction]()
-        for read, step in steps.items():
+        ops = self._ops()
+        values: dict[Read, Instruction] = {}
+        for read, op in ops.items():
             start = len(self._body.instructions)
-            values[read] = self._compute(step, values) if step else self._given(*read)
+            values[read] = self._compute(op, values) if op else self._given(*read)
             for added in self._body.instructions[start:]:
                 added.source = added.source or read[0].source
-        after, parts, finished = Builder(self._names), [], []
+        after = Builder(self._names)
+        parts = []
+        finished = []
         for number, result in enumerate(self._results):
-            part = values[result, rows := self._group.steps[result].result]
+            part = values[result, rows := self._group.ops[result].result]
             parts.append(layout.out_of_body(self._body, part, rows) if rows else part)
             dims = self._group.rows.dims + rows.others(result) if rows else part.shape.dims
             output = after.parameter(number, Shape(part.shape.dtype, dims))
             finished.append(
                 layout.with_own_rows(after, output, rows, result) if rows else after.convert(output, result.shape.dtype)
             )
-        combiners = (None if self._group.steps[each].result else _combiner(each) for each in self._results)
+        combiners = (None if self._group.ops[each].result else _combiner(each) for each in self._results)
         return Loop(
             *(self._group.seed, self._group.rows, self._shards, self._chunk, tuple(self._operands)),
             before=_computation("before", self._before, [source for source, _ in self._sources]),
@@ -61,37 +68,37 @@ class LoopWriter:
             combiners=tuple(combiners),
             after=_computation("after", after, finished),
             results=self._results,
-            steps=tuple(step.instruction for step in steps.values() if step),
+            ops=tuple(op.instruction for op in ops.values() if op),
         )
 
-    def _steps(self) -> dict[Read, Step | None]:
+    def _ops(self) -> dict[Read, ChunkOp | None]:
         """What the body computes, and with None what it is given, in order.
 
-        An earlier loop passes on its narrow values, unless their products are repeated here in any case. Repeating a
+        An earlier loop passes on its small values, unless their products are repeated here in any case. Repeating a
         row's max and sum then keeps the diamond whole, so that the same kernel applies.
         """
         group = self._group
-        roots = [(result, group.steps[result].result) for result in self._results]
+        roots = [(result, group.ops[result].result) for result in self._results]
 
-        def closure(repeats: Callable[[Instruction], bool]) -> dict[Read, Step | None]:
-            def step_for(value: Instruction, rows: Rows | None) -> Step | None:
+        def closure(repeats: Callable[[Instruction], bool]) -> dict[Read, ChunkOp | None]:
+            def op_for(value: Instruction, rows: ChunkAxes | None) -> ChunkOp | None:
                 if (value, rows) in roots:
-                    return group.steps[value]
+                    return group.ops[value]
                 if group.computes(value, rows) and (group.stages[value] == self._stage or repeats(value)):
-                    return group.steps[value]
-                return step_giving(value, rows) if rows and value in group.graph.cheap else None
+                    return group.ops[value]
+                return op_giving(value, rows) if rows and value in group.graph.cheap else None
 
-            order = post_order(roots, lambda read: step.reads() if (step := step_for(*read)) else ())
-            return {read: step_for(*read) for read in order}
+            order = post_order(roots, lambda read: op.reads() if (op := op_for(*read)) else ())
+            return {read: op_for(*read) for read in order}
 
-        repeated = {value for (value, _), step in closure(group.wide.__contains__).items() if step}
+        repeated = {value for (value, _), op in closure(group.oversized.__contains__).items() if op}
         costly: set[Instruction] = set()  # what would take a further product
         for value in group.stages:
             if value not in repeated and (value.opcode == "dot" or costly.intersection(value.operands)):
                 costly.add(value)
         return closure(lambda value: value not in costly)
 
-    def _given(self, value: Instruction, rows: Rows | None) -> Instruction:
+    def _given(self, value: Instruction, rows: ChunkAxes | None) -> Instruction:
         if value.opcode == "constant" and not value.shape.dims and not is_elided(value):
             return self._body.scalar(value.shape.dtype, value.literal)
         if value not in self._operands:
@@ -99,7 +106,7 @@ class LoopWriter:
         chunk = self._input((value, rows), lambda: self._operands[value], rows)
         return layout.into_body(self._body, chunk, rows, value.shape.dims) if rows and None not in rows.axes else chunk
 
-    def _input(self, key: Hashable, make: Callable[[], Instruction], rows: Rows | None) -> Instruction:
+    def _input(self, key: Hashable, make: Callable[[], Instruction], rows: ChunkAxes | None) -> Instruction:
         """The body's parameter for a value that `make` adds before the loop."""
         if key not in self._inputs:
             source = make()
@@ -109,21 +116,24 @@ class LoopWriter:
             self._inputs[key] = self._body.parameter(len(self._sources), shape, "input")
         return self._inputs[key]
 
-    def _compute(self, step: Step, values: dict[Read, Instruction]) -> Instruction:
-        instruction, rows, operands = step.instruction, step.result, [values[read] for read in step.reads()]
+    def _compute(self, op: ChunkOp, values: dict[Read, Instruction]) -> Instruction:
+        instruction = op.instruction
+        rows = op.result
+        operands = [values[read] for read in op.reads()]
         if rows is None:
-            return self._partial_sum(step, operands)
+            return self._partial_sum(op, operands)
         if is_sharding_hint(instruction):
             return operands[0]
         shape = _shape_in_body(instruction.shape, rows, self._chunk)
         if instruction.opcode in MOVES:
-            return self._moved(step, rows, operands, shape)
-        if instruction.opcode == "broadcast" and step.operands[0] and None in step.operands[0].axes:
+            return self._moved(op, rows, operands, shape)
+        if instruction.opcode == "broadcast" and op.operands[0] and None in op.operands[0].axes:
             sources = zip(instruction.dimensions, instruction.operands[0].shape.dims, strict=True)
             kept = {axis: size for axis, size in sources if axis not in rows.axes}
             return self._spread(self._body.reshape(operands[0], (self._chunk, *kept.values())), rows, instruction, kept)
         if instruction.opcode == "iota" and (axis := instruction.integers("iota_dimension")[0]) in rows.axes:
-            flat, counts = Shape(shape.dtype, rows.dims), str(rows.axes.index(axis))
+            flat = Shape(shape.dtype, rows.dims)
+            counts = str(rows.axes.index(axis))
             numbers = self._per_row(
                 (shape.dtype, counts), rows, lambda: self._before.add("iota", flat, iota_dimension=counts)
             )
@@ -147,8 +157,10 @@ class LoopWriter:
             replace(instruction, name=name, shape=shape, operands=tuple(operands), attributes=attributes)
         )
 
-    def _moved(self, step: Step, rows: Rows, operands: list[Instruction], shape: Shape) -> Instruction:
-        move, body, source = step.instruction, self._body, step.operands[0]
+    def _moved(self, op: ChunkOp, rows: ChunkAxes, operands: list[Instruction], shape: Shape) -> Instruction:
+        move = op.instruction
+        body = self._body
+        source = op.operands[0]
         placed = placement_of(move, 0)
         assert placed and source
         if move.opcode == "slice":
@@ -169,18 +181,20 @@ class LoopWriter:
             if source == rows:
                 return parts[0]
         result = body.broadcast(parts[-1], shape.dims, ())
-        for part, window in zip(parts[:-1], step.operands, strict=False):
+        for part, window in zip(parts[:-1], op.operands, strict=False):
             assert window
             result = body.add("select", shape, self._spread(self._has_row(window), rows, move), part, result)
         return result
 
-    def _partial_sum(self, step: Step, operands: list[Instruction]) -> Instruction:
+    def _partial_sum(self, op: ChunkOp, operands: list[Instruction]) -> Instruction:
         """One chunk's part, in f32 if the sum's own type is narrower."""
-        instruction, body, combiner = step.instruction, self._body, _combiner(step.instruction)
+        instruction = op.instruction
+        body = self._body
+        combiner = _combiner(op.instruction)
         dtype = "f32" if instruction.shape.dtype in dtypes.NARROW_FLOATS else instruction.shape.dtype
         if instruction.opcode == "reduce":
             operands = [body.convert(operands[0], dtype), _neutral(body, combiner, dtype)]
-        for position, (original, rows) in enumerate(step.reads()):
+        for position, (original, rows) in enumerate(op.reads()):
             if rows and (counts := self._counts(rows)):
                 terms = operands[position]
                 neutral = body.broadcast(_neutral(body, combiner, terms.shape.dtype), terms.shape.dims, ())
@@ -192,7 +206,7 @@ class LoopWriter:
             copy.called = {"to_apply": (reducers.make_reducer(combiner, dtype),)}
         return copy
 
-    def _counts(self, rows: Rows) -> Instruction | None:
+    def _counts(self, rows: ChunkAxes) -> Instruction | None:
         """Which rows of a chunk are terms of a sum; None if all are."""
         overlaps = math.prod(self._group.rows.dims) // self._shards % self._chunk != 0
         if not rows.windows:
@@ -200,23 +214,27 @@ class LoopWriter:
         has_row = self._has_row(rows)
         return self._body.add("and", has_row.shape, has_row, self._is_new) if overlaps else has_row
 
-    def _has_row(self, rows: Rows) -> Instruction:
+    def _has_row(self, rows: ChunkAxes) -> Instruction:
         return self._per_row("has_row", rows, lambda: self._before.splat("pred", "true", rows.dims))
 
-    def _per_row(self, key: Hashable, rows: Rows, make: Callable[[], Instruction]) -> Instruction:
+    def _per_row(self, key: Hashable, rows: ChunkAxes, make: Callable[[], Instruction]) -> Instruction:
         """A chunk of an array that `make` adds before the loop, with one element for each row."""
         plain = rows._replace(axes=tuple(range(len(rows.dims))))
         return self._input((key, plain), make, plain)
 
-    def _spread(self, chunk: Instruction, rows: Rows, like: Instruction, kept: Collection[int] = ()) -> Instruction:
+    def _spread(
+        self, chunk: Instruction, rows: ChunkAxes, like: Instruction, kept: Collection[int] = ()
+    ) -> Instruction:
         """A chunk, repeated along the axes of `like` that it lacks. After its rows, it has the axes `kept`."""
         others = [axis for axis in range(like.shape.rank) if axis not in rows.axes]
-        dims, places = (self._chunk, *rows.others(like)), [0, *(1 + others.index(axis) for axis in kept)]
+        dims = (self._chunk, *rows.others(like))
+        places = [0, *(1 + others.index(axis) for axis in kept)]
         return layout.into_body(self._body, self._body.broadcast(chunk, dims, places), rows, like.shape.dims)
 
     def _counting_from_zero(self, indices: Instruction, pick: Instruction, counted: dict[int, int]) -> Instruction:
         """The indices of `logits[arange(n), labels]`, where the iota has to count the rows of the chunk."""
-        [vector_axis], rank = pick.integers("index_vector_dim"), indices.shape.rank
+        [vector_axis] = pick.integers("index_vector_dim")
+        rank = indices.shape.rank
         dims = tuple(1 if axis == vector_axis else n for axis, n in enumerate(indices.shape.dims))
         components = [
             self._body.add("iota", Shape(indices.shape.dtype, dims), iota_dimension=str(counted[axis]))
@@ -234,7 +252,7 @@ def resized(slice_sizes: Sequence[int], before: Dims, after: Dims) -> Dims:
     return tuple(new if size == old else size for size, old, new in zip(slice_sizes, before, after, strict=True))
 
 
-def _shape_in_body(shape: Shape, rows: Rows, chunk: int) -> Shape:
+def _shape_in_body(shape: Shape, rows: ChunkAxes, chunk: int) -> Shape:
     if shape.elements:
         return Shape.tuple_of(_shape_in_body(element, rows, chunk) for element in shape.elements)
     return Shape(shape.dtype, layout.dims_in_body(shape.dims, rows, chunk))

@@ -44,9 +44,10 @@ class Findings:
     def problem(self) -> str | None:
         if not self.unmet:
             return None
-        more = f"; and {len(self.unmet) - _MOST_NAMED} more, which `explain` lists" * (len(self.unmet) > _MOST_NAMED)
         named = "; ".join(map(str, self.unmet[:_MOST_NAMED]))
-        return f"max_intermediate_bytes={self.limit} cannot be met: {named}{more}"
+        if len(self.unmet) > _MOST_NAMED:
+            named += f"; and {len(self.unmet) - _MOST_NAMED} more, which `explain` lists"
+        return f"max_intermediate_bytes={self.limit} cannot be met: {named}"
 
     def warn(self, strict: bool = False) -> None:
         if (problem := self.problem()) and strict:

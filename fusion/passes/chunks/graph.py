@@ -19,8 +19,8 @@ _UNPACKING = ("dynamic-slice", "get-tuple-element", "opt-barrier", "tuple")
 class Graph:
     """A computation, with the facts that tell logits from weights. HLO does not say which is which.
 
-    In a head's gradient, `x @ w` is a head, because it is larger than an operand. `x.T @ d_logits` is not: it
-    has the shape of a weight.
+    A projection is a matrix product that makes its rows wider, as a language head's `x @ w` does. Its gradient
+    `x.T @ d_logits` is none: that has the shape of a weight.
     """
 
     def __init__(self, computation: Computation) -> None:
@@ -86,32 +86,32 @@ class Graph:
         }
 
     @cached_property
-    def _heads(self) -> dict[Instruction, Instruction]:
-        """For each value, the largest head that it comes from through values of about its own size."""
-        heads: dict[Instruction, Instruction] = {}
-        weights, dots = set(map(_long_dims, self._weights)), set(self._dots)
+    def _projections(self) -> dict[Instruction, Instruction]:
+        """For each value, the largest projection that it comes from through values of about its own size."""
+        projections: dict[Instruction, Instruction] = {}
+        weights = set(map(_long_dims, self._weights))
+        dots = set(self._dots)
         for each in self.computation.instructions:
-            sources = {operand: heads[operand] for operand in each.operands if operand in heads}
+            sources = {operand: projections[operand] for operand in each.operands if operand in projections}
             if each in dots and _widens(each, sources, weights):
-                heads[each] = each
+                projections[each] = each
             elif sources and each.opcode not in _COMPUTING:
-                large = (head for operand, head in sources.items() if 2 * _size(operand) > _size(each))
-                if head := max(large, key=_size, default=None):
-                    heads[each] = head
-        return heads
+                large = (projection for operand, projection in sources.items() if 2 * _size(operand) > _size(each))
+                if projection := max(large, key=_size, default=None):
+                    projections[each] = projection
+        return projections
 
     def is_like_a_weight(self, value: Instruction) -> bool:
         """The limit does not apply to these."""
-        return value.shape.size in self._weight_sizes and not self.head_of(value)
+        return value.shape.size in self._weight_sizes and not self.projection_of(value)
 
-    def is_head(self, value: Instruction) -> bool:
-        """Whether it is a matrix product that makes its rows wider, and no weight's gradient."""
-        return self._heads.get(value) is value
+    def is_projection(self, value: Instruction) -> bool:
+        return self._projections.get(value) is value
 
-    def head_of(self, value: Instruction) -> Instruction | None:
-        """The head whose result it is a variant of, as probabilities are of logits."""
-        head = self._heads.get(value)
-        return head if head and _size(value) > min(map(_size, head.operands)) else None
+    def projection_of(self, value: Instruction) -> Instruction | None:
+        """The projection whose result it is a variant of, as probabilities are of logits."""
+        projection = self._projections.get(value)
+        return projection if projection and _size(value) > min(map(_size, projection.operands)) else None
 
 
 def depth_of(dot: Instruction) -> int:
@@ -119,12 +119,15 @@ def depth_of(dot: Instruction) -> int:
     return math.prod(dot.operands[0].shape.dims[axis] for axis in sides(dot)[0].contracted)
 
 
-def _widens(dot: Instruction, heads: dict[Instruction, Instruction], weights: set[tuple[int, ...]]) -> bool:
-    """`heads` has those that its operands come from."""
+def _widens(dot: Instruction, projections: dict[Instruction, Instruction], weights: set[tuple[int, ...]]) -> bool:
+    """`projections` has those that its operands come from."""
     dims = _long_dims(dot)
-    if any(_size(dot) < _size(operand) or dims in map(_long_dims, head.operands) for operand, head in heads.items()):
+    if any(
+        _size(dot) < _size(operand) or dims in map(_long_dims, projection.operands)
+        for operand, projection in projections.items()
+    ):
         return False
-    # With as many tokens as the head is wide, the logits have the shape of their own weight.
+    # With as many tokens as the projection has inputs, the logits have the shape of their own weight.
     is_like_a_weight = dims in weights.difference(map(_long_dims, dot.operands))
     return not is_like_a_weight and _size(dot) > min(map(_size, dot.operands))
 

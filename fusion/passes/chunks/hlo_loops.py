@@ -83,7 +83,8 @@ def _trip(names: Names, loop: Loop, state: Shape) -> Computation:
     builder = Rewriter(loop.body, names)
     parameter = builder.parameter(0, state, "state")
     trip, *values = (builder.element(parameter, index) for index in range(len(state.elements)))
-    outputs, inputs = values[: len(loop.combiners)], values[len(loop.combiners) :]
+    outputs = values[: len(loop.combiners)]
+    inputs = values[len(loop.combiners) :]
     first_new = builder.add("multiply", _INDEX, trip, _number(builder, loop.chunk))
     start = builder.add("minimum", _INDEX, first_new, _number(builder, loop.row_count - loop.chunk))
     repeated = builder.broadcast(builder.add("subtract", _INDEX, first_new, start), (loop.chunk,), ())

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from fusion.hlo.ir import Computation, Instruction
-from fusion.passes.chunks.rows import Rows
+from fusion.passes.chunks.rows import ChunkAxes
 
 LOOP = "loop-over-chunks"  # not HLO's: the opcode that stands for a loop until a front end builds it
 
@@ -20,7 +20,7 @@ class Loop:
     """
 
     seed: Instruction
-    rows: Rows  # of the seed. An array with rows starts with these dimensions, and its chunk with one.
+    rows: ChunkAxes  # of the seed. An array with rows starts with these dimensions, and its chunk with one.
     shards: int  # how many devices divide the rows; each runs the loop on its own
     chunk: int  # rows at a time
     operands: tuple[Instruction, ...]
@@ -30,7 +30,7 @@ class Loop:
     combiners: tuple[str | None, ...]  # for each output, how the chunks' parts combine; None if it has rows
     after: Computation
     results: tuple[Instruction, ...]
-    steps: tuple[Instruction, ...]  # the instructions that the body repeats
+    ops: tuple[Instruction, ...]  # the instructions that the body repeats
 
     @property
     def row_count(self) -> int:

@@ -50,7 +50,8 @@ def counted_axes(instruction: Instruction) -> dict[int, int]:
     instruction = _unveiled(instruction)
     if instruction.opcode not in ("gather", "scatter") or not (pick := as_pick(instruction)):
         return {}
-    array, indices = (operand.shape.dims for operand in instruction.operands[:2])
+    array = instruction.operands[0].shape.dims
+    indices = instruction.operands[1].shape.dims
     [vector_axis] = instruction.integers("index_vector_dim")
     long_in_array = [axis for axis, size in enumerate(array) if size != 1 and axis != pick.axis]
     long_in_indices = [axis for axis, size in enumerate(indices) if size != 1 and axis != vector_axis]

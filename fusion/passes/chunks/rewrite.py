@@ -17,7 +17,7 @@ from fusion.passes.chunks.graph import Graph
 from fusion.passes.chunks.group import Group, UnchunkableError, choices_of_rows
 from fusion.passes.chunks.loop import LOOP, Loop
 from fusion.passes.chunks.pieces import is_sharding_hint
-from fusion.passes.chunks.rows import Dims, Rows
+from fusion.passes.chunks.rows import ChunkAxes, Dims
 
 NOTABLE_BYTES = 10**9  # with no limit set, a report points out logits above this size
 
@@ -47,9 +47,10 @@ class Chunker:
         if self.findings.limit is None:
             self._note_logits(Graph(computation))
             return computation, {}
-        stored, graph = set(self.stored(computation)), Graph(computation)
+        stored = set(self.stored(computation))
+        graph = Graph(computation)
         settled = {each.name for each in computation.instructions if graph.is_like_a_weight(each)}
-        while found := next(self._oversized(graph, stored - settled), None):
+        while found := next(self._over_the_limit(graph, stored - settled), None):
             value, seed = found
             settled.add(value.name)
             try:
@@ -57,7 +58,7 @@ class Chunker:
             except UnchunkableError as refusal:
                 named = seed if self._bytes(seed) > self.limit else value
                 self.findings.unmet.append(Unmet(named, self._bytes(named), str(refusal)))
-                settled |= {each.name for each, its_seed in self._oversized(graph, stored) if its_seed is seed}
+                settled |= {each.name for each, its_seed in self._over_the_limit(graph, stored) if its_seed is seed}
                 continue
             for loop in loops:
                 stored |= {operand.name for operand in loop.operands}
@@ -70,25 +71,25 @@ class Chunker:
         return self.findings.limit or NOTABLE_BYTES
 
     def _note_logits(self, graph: Graph) -> None:
-        """Logits come from a head with no batch axes, and a row statistic is taken of them."""
-        for head in filter(graph.is_head, graph.computation.instructions):
-            if self._bytes(head) > self.limit and not sides(head)[0].batch:
-                steps = [step for _, group in islice(_groups(graph, head, {}), 1) for step in group.steps.values()]
-                if any(step.instruction.opcode == "reduce" and step.result for step in steps):
-                    self.findings.logits.append((head, self._bytes(head)))
+        """Logits come from a projection with no batch axes, and a row statistic is taken of them."""
+        for projection in filter(graph.is_projection, graph.computation.instructions):
+            if self._bytes(projection) > self.limit and not sides(projection)[0].batch:
+                ops = [op for _, group in islice(_groups(graph, projection, {}), 1) for op in group.ops.values()]
+                if any(op.instruction.opcode == "reduce" and op.result for op in ops):
+                    self.findings.logits.append((projection, self._bytes(projection)))
 
     def _bytes(self, value: Instruction) -> int:
         return value.shape.bytes // math.prod(self.shards(value)) if value.shape.is_array else 0
 
-    def _oversized(self, graph: Graph, pending: Collection[str]) -> Iterator[tuple[Instruction, Instruction]]:
-        """Each value that breaks the limit, with the seed of its loop. Those that come from a head are first."""
+    def _over_the_limit(self, graph: Graph, pending: Collection[str]) -> Iterator[tuple[Instruction, Instruction]]:
+        """Each value that breaks the limit, with the seed of its loop. Those that come from a projection are first."""
         values = [i for i in graph.computation.instructions if i.name in pending and self._bytes(i) > self.limit]
-        yield from ((value, head) for value in values if (head := graph.head_of(value)))
-        yield from ((value, value) for value in values if not graph.head_of(value))
+        yield from ((value, projection) for value in values if (projection := graph.projection_of(value)))
+        yield from ((value, value) for value in values if not graph.projection_of(value))
 
     def _best_loops(self, graph: Graph, seed: Instruction) -> tuple[Group, list[Loop]]:
         """Those that repeat the least. If there are none, the likeliest choice of rows says why."""
-        refusals: dict[Rows, UnchunkableError] = {}
+        refusals: dict[ChunkAxes, UnchunkableError] = {}
         for rows, group in sorted(_groups(graph, seed, refusals), key=lambda each: max(each[1].stages.values())):
             try:
                 return group, self._sized_loops(group)
@@ -99,7 +100,8 @@ class Chunker:
     def _sized_loops(self, group: Group) -> list[Loop]:
         counts = self.shards(group.seed) or (1,) * group.seed.shape.rank
         shards = math.prod(counts[axis] for axis in group.rows.own_axes)
-        rows, column_shards = math.prod(group.rows.dims) // shards, math.prod(counts) // shards
+        rows = math.prod(group.rows.dims) // shards
+        column_shards = math.prod(counts) // shards
         # Begin with the most that could fit, and shrink until the kernels that the body then gets agree.
         row_bytes = self._bytes(group.seed) // rows if group.seed.opcode == "dot" else 1
         while True:
@@ -113,7 +115,7 @@ class Chunker:
             row_bytes = -(-largest // chunk)
         for loop in loops:
             self._check_inputs(loop, group)
-        times = sum(group.seed in loop.steps for loop in loops)
+        times = sum(group.seed in loop.ops for loop in loops)
         self.findings.chunked.append(Chunked(group.seed, rows, chunk, largest, times))
         return loops
 
@@ -133,8 +135,8 @@ class Chunker:
     def _check_inputs(self, loop: Loop, group: Group) -> None:
         """A loop is no use if it needs a padded or repeated copy of something as large as its seed."""
         for copy in loop.before.instructions:
-            is_wide = 2 * copy.shape.size > group.seed.shape.size
-            if is_wide and copy.opcode in ("broadcast", "pad") and copy.shape.bytes // loop.shards > self.limit:
+            is_oversized = 2 * copy.shape.size > group.seed.shape.size
+            if is_oversized and copy.opcode in ("broadcast", "pad") and copy.shape.bytes // loop.shards > self.limit:
                 raise UnchunkableError(f"a loop would need a whole {copy.shape} of an operand that has fewer rows")
 
     def _substituted(self, group: Group, loops: list[Loop]) -> Computation:
@@ -143,13 +145,16 @@ class Chunker:
         definitions: dict[Instruction, Instruction] = {}
         for loop in loops:
             call = builder.add(LOOP, Shape.tuple_of(each.shape for each in loop.results), *loop.operands, name="chunks")
-            call.source, self._loops[call.name] = group.seed.source, loop
+            call.source = group.seed.source
+            self._loops[call.name] = loop
             for index, result in enumerate(loop.results):
                 definitions[result] = replace(builder.element(call, index), name=result.name, source=result.source)
         return substitute(computation, definitions, _roots(group))
 
 
-def _groups(graph: Graph, seed: Instruction, refusals: dict[Rows, UnchunkableError]) -> Iterator[tuple[Rows, Group]]:
+def _groups(
+    graph: Graph, seed: Instruction, refusals: dict[ChunkAxes, UnchunkableError]
+) -> Iterator[tuple[ChunkAxes, Group]]:
     for rows in choices_of_rows(graph, seed):
         try:
             yield rows, Group(graph, seed, rows)
@@ -162,14 +167,14 @@ def write_loops(group: Group, shards: int, chunk: int) -> list[Loop]:
 
     def is_from_loop(value: Instruction) -> bool:
         is_repeated = value in group.graph.generated or is_sharding_hint(value)
-        return value in group.steps and (value is group.seed or not is_repeated)
+        return value in group.ops and (value is group.seed or not is_repeated)
 
     loops: list[Loop] = []
     needed = _roots(group)
     for stage in sorted(set(group.stages.values()), reverse=True):
         outside = set(post_order(needed, lambda each: () if is_from_loop(each) else each.predecessors))
         results = [v for v in group.stages if group.stages[v] == stage and v in outside and is_from_loop(v)]
-        if whole := [value for value in results if value in group.wide or value.shape.elements]:
+        if whole := [value for value in results if value in group.oversized or value.shape.elements]:
             raise UnchunkableError(f"{whole[0].name} is needed whole")
         if results:
             loops.append(LoopWriter(group, results, shards, chunk).write())
@@ -180,5 +185,5 @@ def write_loops(group: Group, shards: int, chunk: int) -> list[Loop]:
 def _roots(group: Group) -> list[Instruction]:
     """What has to stay even if nothing reads it, and the result."""
     computation = group.graph.computation
-    impure = [each for each in computation.instructions if each.opcode not in opcodes.PURE and each not in group.steps]
+    impure = [each for each in computation.instructions if each.opcode not in opcodes.PURE and each not in group.ops]
     return [*impure, computation.root]

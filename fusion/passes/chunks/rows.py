@@ -22,7 +22,7 @@ class Window(NamedTuple):
     sizes: Dims
 
 
-class Rows(NamedTuple):
+class ChunkAxes(NamedTuple):
     """The axes of a value that count rows, from major to minor, and which of the loop's rows those are.
 
     With logits of `[8,64,V]`, `logits[:, :-1].reshape(504, V)` has the axis 0, and one window that leaves out
@@ -34,9 +34,9 @@ class Rows(NamedTuple):
     windows: tuple[Window, ...] = ()
 
     @staticmethod
-    def along(value: Instruction, axes: Sequence[int], windows: tuple[Window, ...] = ()) -> "Rows":
+    def along(value: Instruction, axes: Sequence[int], windows: tuple[Window, ...] = ()) -> "ChunkAxes":
         long = tuple(axis for axis in axes if dims_of(value)[axis] != 1)
-        return Rows(long, tuple(dims_of(value)[axis] for axis in long), windows)
+        return ChunkAxes(long, tuple(dims_of(value)[axis] for axis in long), windows)
 
     @property
     def own_axes(self) -> list[int]:
@@ -50,22 +50,23 @@ class Rows(NamedTuple):
         return tuple(size for axis, size in enumerate(dims_of(value)) if axis not in self.axes)
 
 
-class Step(NamedTuple):
+class ChunkOp(NamedTuple):
     """An instruction as it runs on one chunk."""
 
     instruction: Instruction
-    result: Rows | None  # None for a sum over the rows, to which each chunk adds
-    operands: tuple[Rows | None, ...]  # None for an operand that every chunk reads whole
+    result: ChunkAxes | None  # None for a sum over the rows, to which each chunk adds
+    operands: tuple[ChunkAxes | None, ...]  # None for an operand that every chunk reads whole
 
-    def reads(self) -> list[tuple[Instruction, Rows | None]]:
+    def reads(self) -> list[tuple[Instruction, ChunkAxes | None]]:
         return list(zip(self.instruction.operands, self.operands, strict=True))
 
 
-def step_giving(instruction: Instruction, rows: Rows) -> Step | None:
-    """The step whose result has these rows, if there is one."""
+def op_giving(instruction: Instruction, rows: ChunkAxes) -> ChunkOp | None:
+    """The op whose result has these rows, if there is one."""
     if None in rows.axes or not is_movable(instruction):
         return None
-    operands, sources = instruction.operands, list[Rows | None]()
+    operands = instruction.operands
+    sources: list[ChunkAxes | None] = []
     if instruction.opcode == "reshape":
         sources = [_regrouped(rows, instruction, operands[0])]
     elif instruction.opcode == "slice":
@@ -76,57 +77,59 @@ def step_giving(instruction: Instruction, rows: Rows) -> Step | None:
         by_axis: dict[int | None, Link] = {link.result: link for link in divisible_links(instruction)}
         return _linked(instruction, [by_axis.get(axis) for axis in rows.axes], rows)
     scalars = [None] * (len(operands) - len(sources))
-    return None if None in sources else Step(instruction, rows, (*sources, *scalars))
+    return None if None in sources else ChunkOp(instruction, rows, (*sources, *scalars))
 
 
-def step_reading(instruction: Instruction, position: int, rows: Rows) -> Step | None:
-    """The step in which one operand has these rows, if there is one."""
+def op_reading(instruction: Instruction, position: int, rows: ChunkAxes) -> ChunkOp | None:
+    """The op in which one operand has these rows, if there is one."""
     if None in rows.axes or not is_movable(instruction):
         return None
     if instruction.opcode == "slice":
         result = _narrowed(rows, instruction, 0)
-        return result and Step(instruction, result, (rows,))
+        return result and ChunkOp(instruction, result, (rows,))
     if instruction.opcode == "reshape":
         result = _regrouped(rows, instruction.operands[0], instruction)
-        return result and Step(instruction, result, (rows,))
+        return result and ChunkOp(instruction, result, (rows,))
     if instruction.opcode in MOVES:
         result = _widened(rows, instruction, position)
-        return result and step_giving(instruction, result)
+        return result and op_giving(instruction, result)
     by_axis = {link.operands[position]: link for link in divisible_links(instruction)}
     return _linked(instruction, [by_axis.get(axis) for axis in rows.axes], rows)
 
 
-def _linked(instruction: Instruction, found: list[Link | None], rows: Rows) -> Step | None:
+def _linked(instruction: Instruction, found: list[Link | None], rows: ChunkAxes) -> ChunkOp | None:
     links = [link for link in found if link]
     summed = [link.result is None for link in links]
     if len(links) < len(found) or any(summed) != all(summed):
         return None
 
-    def along(axes: tuple[int | None, ...]) -> Rows | None:
+    def along(axes: tuple[int | None, ...]) -> ChunkAxes | None:
         return rows._replace(axes=axes) if any(axis is not None for axis in axes) else None
 
     operands = tuple(along(axes) for axes in zip(*(link.operands for link in links), strict=True))
     if instruction.opcode != "broadcast" and any(each and None in each.axes for each in operands):
         return None
-    return Step(instruction, along(tuple(link.result for link in links)), operands)
+    return ChunkOp(instruction, along(tuple(link.result for link in links)), operands)
 
 
-def _regrouped(rows: Rows, source: Instruction, target: Instruction) -> Rows | None:
+def _regrouped(rows: ChunkAxes, source: Instruction, target: Instruction) -> ChunkAxes | None:
     """The same rows on the other side of a reshape."""
-    before, after = source.shape.dims, target.shape.dims
+    before = source.shape.dims
+    after = target.shape.dims
     starts = {(math.prod(after[:axis]), size): axis for axis, size in enumerate(after)}
     same = tuple(starts.get((math.prod(before[:axis]), before[axis])) for axis in rows.own_axes)
     if None not in same:
         return rows._replace(axes=same)
     if not _are_adjacent(rows, before):
         return None
-    major, count = math.prod(before[: rows.own_axes[0]]), math.prod(rows.dims)
+    major = math.prod(before[: rows.own_axes[0]])
+    count = math.prod(rows.dims)
     run = [axis for axis in range(len(after)) if major <= math.prod(after[:axis]) < major * count]
     fits = run and math.prod(after[: run[0]]) == major and math.prod(after[axis] for axis in run) == count
-    return Rows.along(target, run, rows.windows) if fits else None
+    return ChunkAxes.along(target, run, rows.windows) if fits else None
 
 
-def _are_adjacent(rows: Rows, dims: Dims) -> bool:
+def _are_adjacent(rows: ChunkAxes, dims: Dims) -> bool:
     axes = rows.own_axes
     return axes == [axis for axis in range(axes[0], axes[-1] + 1) if dims[axis] != 1]
 
@@ -149,7 +152,7 @@ def placement_of(move: Instruction, position: int) -> Placement | None:
     return Placement(move, operand, tuple(-each.offset for each in moves), tuple(each.spacing for each in moves))
 
 
-def _narrowed(rows: Rows, move: Instruction, position: int) -> Rows | None:
+def _narrowed(rows: ChunkAxes, move: Instruction, position: int) -> ChunkAxes | None:
     """From the rows of the larger side of a slice, pad or concatenation, those of the smaller side."""
     if not (placed := placement_of(move, position)):
         return None
@@ -159,16 +162,16 @@ def _narrowed(rows: Rows, move: Instruction, position: int) -> Rows | None:
         return None
     if window.sizes == window.dims:
         return rows
-    narrowed = Rows.along(placed.part, rows.own_axes, (*rows.windows, window))
+    narrowed = ChunkAxes.along(placed.part, rows.own_axes, (*rows.windows, window))
     keeps_order = narrowed.axes == rows.axes or _are_adjacent(rows, placed.whole.shape.dims)
     return narrowed if narrowed.axes and keeps_order else None
 
 
-def _widened(rows: Rows, move: Instruction, position: int) -> Rows | None:
+def _widened(rows: ChunkAxes, move: Instruction, position: int) -> ChunkAxes | None:
     """The inverse of `_narrowed`."""
     if not (placed := placement_of(move, position)):
         return None
     with_single_rows = sorted({*rows.own_axes, *(axis for axis, n in enumerate(placed.part.shape.dims) if n == 1)})
     guesses = (rows.own_axes, rows.windows[:-1]), (with_single_rows, rows.windows[:-1]), (rows.own_axes, rows.windows)
-    candidates = (Rows.along(placed.whole, axes, windows) for axes, windows in guesses)
+    candidates = (ChunkAxes.along(placed.whole, axes, windows) for axes, windows in guesses)
     return next((each for each in candidates if _narrowed(each, move, position) == rows), None)

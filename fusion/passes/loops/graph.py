@@ -24,7 +24,7 @@ class Role(Enum):
 class Kind(Enum):
     LOOP = auto()
     CALL = auto()
-    BARRIER = auto()  # its body is the block that it stands in
+    BARRIER = auto()  # it has no body but the one that it stands in
 
 
 @dataclass(eq=False, slots=True)
@@ -84,12 +84,12 @@ class Output:
 
 
 @dataclass(eq=False, slots=True)
-class Block:
-    """Straight-line code: a whole computation or jaxpr, or the body of `owner`."""
+class Body:
+    """Straight-line code: a whole computation or jaxpr, or what `owner` runs."""
 
     owner: "Boundary | None" = None
     nodes: "list[Operation | Boundary]" = field(default_factory=list)
-    results: list[Value] = field(default_factory=list)  # of a block with no owner
+    results: list[Value] = field(default_factory=list)  # of a body with no owner
     is_changed: bool = False
     written: Any = None  # the computation or jaxpr that a front end has made of it
     written_values: dict[Value, Any] = field(default_factory=dict)
@@ -112,12 +112,13 @@ class Block:
                     yield from node.body.boundaries()
                 yield node
 
-    def blocks(self) -> "list[Block]":
+    def bodies(self) -> "list[Body]":
         return [self, *(boundary.body for boundary in self.boundaries() if boundary.kind is not Kind.BARRIER)]
 
     def prune(self) -> set[Value]:
         """Drop dead nodes, and the dead inputs and outputs of changed boundaries. Returns the values still read."""
-        live, nodes = set(self.outputs), []
+        live = set(self.outputs)
+        nodes = []
         for node in reversed(self.in_order()):
             if isinstance(node, Boundary):
                 node.prune(live)
@@ -130,17 +131,20 @@ class Block:
 
 
 class Boundary:
-    """A loop, a call or a barrier, which it appends to `block`. Its carried inputs and outputs pair up in order."""
+    """A loop, a call or a barrier, which it appends to `parent`. Its carried inputs and outputs pair up in order."""
 
-    def __init__(self, kind: Kind, block: Block, origin: Any, length: int = 0) -> None:
-        self.kind, self.block, self.origin, self.length = kind, block, origin, length
-        self.body = block if kind is Kind.BARRIER else Block(self)
+    def __init__(self, kind: Kind, parent: Body, origin: Any, length: int = 0) -> None:
+        self.kind = kind
+        self.parent = parent
+        self.origin = origin
+        self.length = length
+        self.body = parent if kind is Kind.BARRIER else Body(self)
         self.inputs: list[Input] = []
         self.outputs: list[Output] = []
         self.is_changed = False
         self._entered: dict[tuple[Role, Value], Value] = {}
         self._stacks: dict[Value, Value] = {}
-        block.nodes.append(self)
+        parent.nodes.append(self)
 
     @property
     def operands(self) -> list[Value]:
@@ -175,9 +179,10 @@ class Boundary:
         return self._stacks[inner]
 
     def mark_changed(self) -> None:
-        self.is_changed = self.block.is_changed = True
-        if self.block.owner:
-            self.block.owner.mark_changed()
+        self.is_changed = True
+        self.parent.is_changed = True
+        if self.parent.owner:
+            self.parent.owner.mark_changed()
 
     def prune(self, live: set[Value]) -> None:
         if self.is_changed:
@@ -187,10 +192,12 @@ class Boundary:
 
 
 class Copier:
-    """Computes values again in `block`: those in `recomputed` by their own operations, the rest from `fetch`."""
+    """Computes values again in `body`: those in `recomputed` by their own operations, the rest from `fetch`."""
 
-    def __init__(self, block: Block, recomputed: Container[Value], fetch: Callable[[Value], Value]) -> None:
-        self._block, self._recomputed, self._fetch = block, recomputed, fetch
+    def __init__(self, body: Body, recomputed: Container[Value], fetch: Callable[[Value], Value]) -> None:
+        self._target = body
+        self._recomputed = recomputed
+        self._fetch = fetch
         self.copies: dict[Value, Value] = {}
 
     def copy(self, wanted: Value) -> Value:
@@ -201,9 +208,9 @@ class Copier:
             if value in self.copies:
                 continue
             if value in self._recomputed and isinstance(operation := value.source, Operation):
-                self.copies[value] = result = Value(value.shape, value.origin, is_new=True)
+                self.copies[value] = Value(value.shape, value.origin, is_new=True)
                 operands = [self.copies[operand] for operand in operation.operands]
-                self._block.nodes.append(replace(operation, written_operands=operands, results=[result]))
+                self._target.nodes.append(replace(operation, written_operands=operands, results=[self.copies[value]]))
             else:
                 self.copies[value] = self._fetch(value)
         return self.copies[wanted]
@@ -214,7 +221,7 @@ def _predecessors(node: Operation | Boundary) -> Iterator[Operation | Boundary]:
 
 
 def _producers(values: Sequence[Value]) -> Iterator[Operation | Boundary]:
-    """The nodes of the values' own block that give them."""
+    """The nodes of the values' own body that give them."""
     for value in values:
         if isinstance(source := value.source, Operation):
             yield source

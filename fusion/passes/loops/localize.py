@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from fusion.hlo.ir import Computation, Instruction, reachable_computations
 from fusion.hlo.limits import MOST_INSTRUCTIONS
 from fusion.hlo.module import Module
-from fusion.passes.loops.graph import Block, Value
+from fusion.passes.loops.graph import Body, Value
 from fusion.passes.loops.masks import sink_masks
 from fusion.passes.loops.reader import is_plain, read_computation
 from fusion.passes.loops.residuals import recompute_residuals
@@ -36,8 +36,8 @@ def localize_scores(module: Module, unfused: Callable[[Computation], Container[I
 
 def localize(
     code: Code,
-    read: Callable[[Code], Block],
-    write: Callable[[Block, Code], Code],
+    read: Callable[[Code], Body],
+    write: Callable[[Body, Code], Code],
     unfused: Callable[[Code], Container[Any]],
 ) -> Code:
     """The rewrite, for either front end. `unfused` gives the values of a body that no kernel would compute."""
@@ -49,15 +49,15 @@ def localize(
         if not program.is_changed:
             return code
         rewritten = write(program, code)
-        with_scores = (block for block in program.blocks() if not block.written_values.keys().isdisjoint(numbers))
-        left = [(block.written_values, unfused(block.written)) for block in with_scores]
+        with_scores = (body for body in program.bodies() if not body.written_values.keys().isdisjoint(numbers))
+        left = [(body.written_values, unfused(body.written)) for body in with_scores]
         failed = {n for values, rest in left for dot, n in numbers.items() if dot in values and values[dot] in rest}
         if not failed:
             return rewritten
         given_up |= failed
 
 
-def _rewrite(program: Block, dots: set[Value]) -> dict[Value, Value]:
+def _rewrite(program: Body, dots: set[Value]) -> dict[Value, Value]:
     """Returns each new copy of one of the dots, with its original."""
     if not dots:
         return {}

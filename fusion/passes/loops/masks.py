@@ -1,7 +1,7 @@
 """Moves the code of masks and fills into the loop, checkpoint or barrier whose attention reads them.
 
 JAX hoists what is the same in every iteration out of a differentiated scan, and passes it in at the scores' size. A
-kernel in the body could neither generate such a mask nor skip the blocks that it hides.
+kernel in the body could neither generate such a mask nor skip the bodies that it hides.
 """
 
 from collections.abc import Iterable
@@ -19,10 +19,12 @@ def sink_masks(ingredients: Iterable[Value]) -> None:
     for inner in ingredients:
         if not isinstance(source := inner.source, Input) or source.role is not Role.WHOLE:
             continue
-        outer, boundary = source.outer.current, source.boundary
+        outer = source.outer.current
+        boundary = source.boundary
         for value in post_order([outer], lambda value: [] if value in costs else cheap_operands(value)):
             if value not in costs:
-                costs[value], from_operands = cost_of_passing(value), sum(costs[o] for o in cheap_operands(value))
+                costs[value] = cost_of_passing(value)
+                from_operands = sum(costs[o] for o in cheap_operands(value))
                 if value.opcode in CHEAP and from_operands <= costs[value]:
                     costs[value] = from_operands
                     recomputed.add(value)

@@ -8,7 +8,7 @@ from fusion.hlo import literals, opcodes
 from fusion.hlo.counters import counter_of, integer_of, slot_of
 from fusion.hlo.ir import Computation, Instruction
 from fusion.hlo.shape import Shape
-from fusion.passes.loops.graph import Block, Boundary, Kind, Operation, Role, Value
+from fusion.passes.loops.graph import Body, Boundary, Kind, Operation, Role, Value
 
 _DEEPEST_NESTING = 8  # loops further down are rewritten apart from those around them
 _Users = Mapping[Instruction, list[Instruction]]
@@ -26,16 +26,18 @@ class While:
     is_reversed: bool = False  # whether the first iteration has the last slice
 
 
-def read_computation(computation: Computation) -> Block:
-    reader = _Reader(Block(), computation, depth=0)
+def read_computation(computation: Computation) -> Body:
+    reader = _Reader(Body(), computation, depth=0)
     reader.read()
-    reader.block.results = [reader.values[computation.root]]
-    return reader.block
+    reader.body.results = [reader.values[computation.root]]
+    return reader.body
 
 
 class _Reader:
-    def __init__(self, block: Block, computation: Computation, depth: int) -> None:
-        self.block, self._computation, self._depth = block, computation, depth
+    def __init__(self, body: Body, computation: Computation, depth: int) -> None:
+        self.body = body
+        self._computation = computation
+        self._depth = depth
         self.users = computation.users()
         self.values: dict[Instruction, Value] = {}
         self.skipped: set[Instruction] = set()
@@ -66,7 +68,7 @@ class _Reader:
         if operation.opcode == "dot":
             sizes = instruction.operands[0].shape.dims
             operation.contracted = math.prod(sizes[axis] for axis in instruction.integers("lhs_contracting_dims"))
-        self.block.nodes.append(operation)
+        self.body.nodes.append(operation)
         return operation.results[0]
 
     def _is_unpacked(self, instruction: Instruction) -> bool:
@@ -88,7 +90,7 @@ class _Reader:
         )
 
     def _barrier(self, barrier: Instruction) -> None:
-        boundary = Boundary(Kind.BARRIER, self.block, barrier)
+        boundary = Boundary(Kind.BARRIER, self.body, barrier)
         elements = _elements(barrier, self.users)
         for slot, operand in enumerate(barrier.operands[0].operands):
             readers = elements.get(slot, [])
@@ -96,15 +98,17 @@ class _Reader:
             self.values |= dict.fromkeys(readers, inner)
 
     def _loop(self, instruction: Instruction) -> None:
-        body, condition = instruction.called["body"][0], instruction.called["condition"][0]
+        body = instruction.called["body"][0]
+        condition = instruction.called["condition"][0]
         initial = [self.values[operand] for operand in instruction.operands[0].operands]
         counter, length = counter_of(instruction) or (None, 0)
         loop = While(instruction, initial, {}, [], counter)
-        boundary = Boundary(Kind.LOOP, self.block, loop, length)
+        boundary = Boundary(Kind.LOOP, self.body, loop, length)
         inner = _Reader(boundary.body, body, self._depth + 1)
         inner.skipped = {body.parameters[0], body.root}
         slices = _Slices(loop, length)
-        inside, outside = _elements(body.parameters[0], inner.users), _elements(instruction, self.users)
+        inside = _elements(body.parameters[0], inner.users)
+        outside = _elements(instruction, self.users)
         tested = _elements(condition.parameters[0], condition.users())
         roles: dict[int, Role] = {}
         for slot, last in enumerate(body.root.operands):
@@ -137,7 +141,9 @@ class _Slices:
     """Recognises a loop's accesses to this iteration's slice. The first one settles the loop's direction."""
 
     def __init__(self, loop: While, length: int) -> None:
-        self._loop, self._length, self._has_direction = loop, length, False
+        self._loop = loop
+        self._length = length
+        self._has_direction = False
         self._lines: dict[Instruction, tuple[int, int]] = {}  # as `slope * counter + offset`
         body = loop.instruction.called["body"][0]
         for i in body.instructions:
@@ -146,7 +152,8 @@ class _Slices:
             elif loop.counter is not None and slot_of(i) == loop.counter:
                 self._lines[i] = (1, 0)
             elif i.opcode in ("add", "subtract") and all(operand in self._lines for operand in i.operands):
-                (slope, offset), (other_slope, other_offset) = (self._lines[operand] for operand in i.operands)
+                slope, offset = self._lines[i.operands[0]]
+                other_slope, other_offset = self._lines[i.operands[1]]
                 sign = 1 if i.opcode == "add" else -1
                 self._lines[i] = (slope + sign * other_slope, offset + sign * other_offset)
 
@@ -174,7 +181,8 @@ class _Slices:
         if (line := self._lines.get(access.operands[first_index])) is None or line not in directions:
             return False
         if not self._has_direction:
-            self._has_direction, self._loop.is_reversed = True, directions[line]
+            self._has_direction = True
+            self._loop.is_reversed = directions[line]
         return directions[line] == self._loop.is_reversed
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from fusion.hlo.ir import post_order
-from fusion.passes.loops.graph import Block, Boundary, Copier, Input, Kind, Operation, Output, Role, Value
+from fusion.passes.loops.graph import Body, Boundary, Copier, Input, Kind, Operation, Output, Role, Value
 from fusion.passes.loops.masks import cost_of_passing
 from fusion.passes.loops.scores import CHEAP, cheap_operands
 
@@ -17,11 +17,10 @@ from fusion.passes.loops.scores import CHEAP, cheap_operands
 _Readers = defaultdict[Value, list[Input | Output | None]]
 
 
-def recompute_residuals(
-    program: Block, scores: Collection[Value], ingredients: Collection[Value]
-) -> dict[Value, Value]:
+def recompute_residuals(program: Body, scores: Collection[Value], ingredients: Collection[Value]) -> dict[Value, Value]:
     """Returns the new copies of the scores' dots, each with its original."""
-    readers, copiers = _readers(program), list[Copier]()
+    readers = _readers(program)
+    copiers: list[Copier] = []
     score_axes = {_long_axes(value) for value in scores}
     factors = {operand for value in scores if value.opcode == "dot" for operand in value.operands}
     with_attention: set[Boundary | None] = set()
@@ -36,7 +35,7 @@ def recompute_residuals(
         results = (result for node in boundary.body.nodes if isinstance(node, Operation) for result in node.results)
         if boundary not in with_attention and not any(result in scores for result in results):
             continue
-        with_attention.add(boundary.block.owner)
+        with_attention.add(boundary.parent.owner)
         stacks = [output for output in boundary.outputs if output.role is Role.STACKED]
         needed = {s.inner.current for s in stacks if not _is_only_sliced(s.outer, 1, readers)}
         stacked = {
@@ -67,7 +66,8 @@ def _worth_recomputing(stacked: dict[Value, bool], scores: Collection[Value]) ->
         return cheap_operands(value) if stacked.get(value, True) else []
 
     for value in post_order(stacked, earlier):
-        operands, own = earlier(value), cost_of_passing(value)
+        operands = earlier(value)
+        own = cost_of_passing(value)
         costs[value] = sum(costs[operand] for operand in operands)
         largest[value] = max((largest[operand] for operand in operands), default=0)
         if value in scores:
@@ -82,9 +82,11 @@ def _worth_recomputing(stacked: dict[Value, bool], scores: Collection[Value]) ->
         if is_recomputed:
             recomputed.add(value)
         elif value in stacked or _entry_of(value):
-            costs[value] = largest[value] = 0
+            costs[value] = 0
+            largest[value] = 0
         else:
-            costs[value], largest[value] = own, 0 if value.shape.dtype == "pred" else value.shape.size
+            costs[value] = own
+            largest[value] = 0 if value.shape.dtype == "pred" else value.shape.size
     return recomputed
 
 
@@ -95,11 +97,11 @@ def _entry_of(value: Value) -> Input | None:
     return source if is_input and isinstance(source, Input) else None
 
 
-def _readers(program: Block) -> _Readers:
+def _readers(program: Body) -> _Readers:
     readers: _Readers = defaultdict(list)
     plainly_read = program.outputs
-    for block in program.blocks():
-        for node in block.in_order():
+    for body in program.bodies():
+        for node in body.in_order():
             if isinstance(node, Operation):
                 plainly_read += node.operands
                 continue
@@ -132,18 +134,21 @@ class _Held(NamedTuple):
 
 
 class _Stop:
-    """A block on the way from a forward body to a backward one. `find` gives a forward value as this block has it."""
+    """A body on the way from a forward body to a backward one. `find` gives a forward value as this body has it."""
 
     def __init__(
-        self, block: Block, find: Callable[[Value], _Held], recomputed: set[Value], copiers: list[Copier]
+        self, body: Body, find: Callable[[Value], _Held], recomputed: set[Value], copiers: list[Copier]
     ) -> None:
-        self._find, self._recomputed, self._copiers = find, recomputed, copiers
+        self._find = find
+        self._recomputed = recomputed
+        self._copiers = copiers
         self._next: dict[tuple[Boundary, Role, type], _Stop] = {}
-        self.copier = Copier(block, recomputed, lambda value: find(value).value)
+        self.copier = Copier(body, recomputed, lambda value: find(value).value)
         copiers.append(self.copier)
 
     def past(self, crossing: Input | Output) -> "_Stop":
-        boundary, role = crossing.boundary, crossing.role
+        boundary = crossing.boundary
+        role = crossing.role
 
         def entered(wanted: Value) -> _Held:
             value, varies = self._find(wanted)
@@ -159,8 +164,8 @@ class _Stop:
 
         if (key := (boundary, role, type(crossing))) not in self._next:
             boundary.mark_changed()
-            block, find = (boundary.body, entered) if isinstance(crossing, Input) else (boundary.block, left)
-            self._next[key] = _Stop(block, find, self._recomputed, self._copiers)
+            body, find = (boundary.body, entered) if isinstance(crossing, Input) else (boundary.parent, left)
+            self._next[key] = _Stop(body, find, self._recomputed, self._copiers)
         return self._next[key]
 
 

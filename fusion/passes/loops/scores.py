@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable
 
 from fusion.hlo import opcodes
 from fusion.hlo.ir import post_order
-from fusion.passes.loops.graph import Block, Input, Operation, Role, Value
+from fusion.passes.loops.graph import Body, Input, Operation, Role, Value
 
 # What a kernel can compute for one tile, wherever it needs it.
 CHEAP = (opcodes.ELEMENTWISE | opcodes.VIEWS | opcodes.GENERATORS | {"slice"}) - {"bitcast"}
@@ -16,23 +16,23 @@ CHEAP = (opcodes.ELEMENTWISE | opcodes.VIEWS | opcodes.GENERATORS | {"slice"}) -
 _THIN = 576
 
 
-def score_dots(program: Block) -> list[Value]:
+def score_dots(program: Body) -> list[Value]:
     """The thin dots whose results, after cheap code, are multiplied by a thin matrix."""
-    return [dot for block in program.blocks() for dot in _score_dots(_operations(block))]
+    return [dot for body in program.bodies() for dot in _score_dots(_operations(body))]
 
 
-def scores_from(dots: Collection[Value], program: Block) -> list[Value]:
+def scores_from(dots: Collection[Value], program: Body) -> list[Value]:
     """The dots, and all that cheap code makes of them."""
     scores: dict[Value, None] = {}
-    for block in program.blocks():
-        for operation in _operations(block):
+    for body in program.bodies():
+        for operation in _operations(body):
             follows = operation.opcode in CHEAP and any(operand in scores for operand in operation.operands)
             scores |= {result: None for result in operation.results if follows or result in dots}
     return list(scores)
 
 
 def ingredients(scores: Iterable[Value]) -> list[Value]:
-    """The scores and what cheap code makes them from, also outside their block, each after its own ingredients."""
+    """The scores and what cheap code makes them from, also outside their body, each after its own ingredients."""
 
     def earlier(value: Value) -> list[Value]:
         if isinstance(source := value.source, Input) and source.role is Role.WHOLE:
@@ -46,8 +46,8 @@ def cheap_operands(value: Value) -> list[Value]:
     return value.operands if value.opcode in CHEAP else []
 
 
-def _operations(block: Block) -> list[Operation]:
-    return [node for node in block.in_order() if isinstance(node, Operation)]
+def _operations(body: Body) -> list[Operation]:
+    return [node for node in body.in_order() if isinstance(node, Operation)]
 
 
 def _score_dots(operations: list[Operation]) -> list[Value]:

@@ -7,31 +7,33 @@ from fusion.hlo.builder import Builder
 from fusion.hlo.ir import Computation, Instruction, integer_list
 from fusion.hlo.rewriting import Rewriter, copy_with
 from fusion.hlo.shape import Shape
-from fusion.passes.loops.graph import Block, Boundary, Kind, Operation, Role, Value
+from fusion.passes.loops.graph import Body, Boundary, Kind, Operation, Role, Value
 from fusion.passes.loops.reader import While
 
 
-def write_computation(program: Block, original: Computation) -> Computation:
+def write_computation(program: Body, original: Computation) -> Computation:
     writer = _Writer(original)
     writer.write(program)
     return writer.finish(program, writer.read(program.results[0]))
 
 
 class _Writer:
-    """Writes one block. The instructions of `original` keep their names, and new ones avoid them."""
+    """Writes one body. The instructions of `original` keep their names, and new ones avoid them."""
 
     def __init__(self, original: Computation) -> None:
-        self._original, self._unwritten = original, set(original.instructions)
+        self._original = original
+        self._unwritten = set(original.instructions)
         self.builder = Builder(instruction.name for instruction in original.instructions)
         self.instructions: dict[Value, Instruction] = {}
 
     def read(self, value: Value) -> Instruction:
         return self.instructions[value.current]
 
-    def write(self, block: Block) -> None:
-        for node in block.nodes:
+    def write(self, body: Body) -> None:
+        for node in body.nodes:
             if isinstance(node, Operation):
-                (result,), operands = node.results, [self.read(operand) for operand in node.operands]
+                (result,) = node.results
+                operands = [self.read(operand) for operand in node.operands]
                 self.instructions[result] = self.like(node.origin, result.shape, operands, result.is_new)
             elif node.kind is Kind.BARRIER:
                 self._barrier(node)
@@ -42,9 +44,10 @@ class _Writer:
                 for slot, result in node.origin.results.items():
                     self.instructions[result] = self.element(loop, slot, result)
 
-    def finish(self, block: Block, root: Instruction) -> Computation:
+    def finish(self, body: Body, root: Instruction) -> Computation:
         computation = replace(self._original, instructions=self.builder.instructions, root=root)
-        block.written, block.written_values = computation, self.instructions
+        body.written = computation
+        body.written_values = self.instructions
         return computation
 
     def like(
@@ -100,7 +103,8 @@ def _body(boundary: Boundary, state: Shape, slots: dict[Value, int]) -> Computat
     loop: While = boundary.origin
     original = loop.instruction.called["body"][0]
     writer = _Writer(original)
-    builder, parameter = writer.builder, writer.like(original.parameters[0], state, [])
+    builder = writer.builder
+    parameter = writer.like(original.parameters[0], state, [])
     elements = [builder.element(parameter, slot) for slot in range(len(state.elements))]
     indices = _Indices(builder, boundary, elements)
     carried = iter(elements)
@@ -114,7 +118,8 @@ def _body(boundary: Boundary, state: Shape, slots: dict[Value, int]) -> Computat
         writer.instructions[entry.inner] = value
     writer.write(boundary.body)
     for slot, output in enumerate(boundary.outputs):
-        value, stack = writer.read(output.inner), elements[slot]
+        value = writer.read(output.inner)
+        stack = elements[slot]
         if output.role is Role.STACKED:
             update = builder.reshape(value, (1, *value.shape.dims))
             value = builder.add("dynamic-update-slice", stack.shape, stack, update, *indices.into(stack))
@@ -128,7 +133,8 @@ class _Indices:
     def __init__(self, builder: Builder, boundary: Boundary, elements: Sequence[Instruction]) -> None:
         loop: While = boundary.origin
         if loop.counter is not None:
-            self._first = counter = elements[loop.carried.index(loop.counter)]
+            counter = elements[loop.carried.index(loop.counter)]
+            self._first = counter
             self._zero = builder.scalar(counter.shape.dtype, "0")
             if loop.is_reversed:
                 last = builder.scalar(counter.shape.dtype, str(boundary.length - 1))

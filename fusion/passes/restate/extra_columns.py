@@ -27,7 +27,8 @@ def reduce_by_parts(reduce: Instruction, builder: Rewriter) -> Instruction | Non
     parts = _parts_of(reduce.operands[0]) if "concatenate" in builder.opcodes else ()
     if not parts or reduce.dimensions != (parts[0].axis,) or not reducers.starts_neutral(reduce):
         return None
-    scores, column = (_part(builder, reduce.operands[0], part) for part in parts)
+    scores = _part(builder, reduce.operands[0], parts[0])
+    column = _part(builder, reduce.operands[0], parts[1])
     most = builder.reduce(scores, reduce.operands[1], reduce.dimensions, reduce.callees[0])
     return builder.add(reducers.combiner_of(reduce), reduce.shape, most, builder.reshape(column, reduce.shape.dims))
 

@@ -98,10 +98,11 @@ def gather_as_sum(gather: Instruction, builder: Builder) -> Instruction | None:
     axis = next(i for i in range(len(kept) + 1) if math.prod(kept[:i]) == before)
     dims = (*kept[:axis], length, *kept[axis:])
     index = _row_indices(builder, pick.indices, kept)
-    clamped = _clamped(builder, index, length)
+    clamped = builder.clamp(index, length - 1)
     values = builder.reshape(array, dims)
     if FILLS_WITH_NAN in gather.attributes:
-        one, nan = (builder.splat(dtype, literal, kept) for literal in ("1", "nan"))
+        one = builder.splat(dtype, "1", kept)
+        nan = builder.splat(dtype, "nan", kept)
         factor = builder.add("select", one.shape, builder.compare("EQ", clamped, index), one, nan)
         values = builder.add("multiply", values.shape, values, builder.spread(factor, dims, [axis]))
     zero = "-0" if dtype in dtypes.FLOATS else "0"  # adding -0 changes no number, where adding 0 changes -0
@@ -121,18 +122,13 @@ def scatter_as_select(scatter: Instruction, builder: Builder) -> Instruction | N
     # An index out of range hits no column, so its update is dropped, as HLO's scatter drops it.
     index = _row_indices(builder, pick.indices, kept)
     if CLAMPS_INDICES in scatter.attributes:
-        index = _clamped(builder, index, dims[pick.axis])
+        index = builder.clamp(index, dims[pick.axis] - 1)
     return builder.add("select", array.shape, _hits(builder, index, dims, pick.axis), updated, array)
 
 
 def _row_indices(builder: Builder, indices: Instruction, dims: tuple[int, ...]) -> Instruction:
     index = builder.reshape(indices, dims)
     return index if dtypes.bits(index.shape.dtype) >= 32 else builder.convert(index, "s32")
-
-
-def _clamped(builder: Builder, index: Instruction, length: int) -> Instruction:
-    first, last = (builder.splat(index.shape.dtype, str(bound), index.shape.dims) for bound in (0, length - 1))
-    return builder.add("clamp", index.shape, first, index, last)
 
 
 def _hits(builder: Builder, index: Instruction, dims: tuple[int, ...], axis: int) -> Instruction:

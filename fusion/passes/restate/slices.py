@@ -103,12 +103,9 @@ def _clamped_starts(builder: Builder, dynamic_slice: Instruction) -> dict[int, I
     whole, *starts = dynamic_slice.operands
     if any(start.shape.dtype not in _INDEX_TYPES for start in starts):
         return None
-    clamped = {}
-    for axis, (start, size, length) in enumerate(zip(starts, dynamic_slice.shape.dims, whole.shape.dims, strict=True)):
-        if size < length:
-            least, most = (builder.scalar(start.shape.dtype, str(limit)) for limit in (0, length - size))
-            clamped[axis] = builder.convert(builder.add("clamp", start.shape, least, start, most), "s32")
-    return clamped
+    sizes = enumerate(zip(dynamic_slice.shape.dims, whole.shape.dims, strict=True))
+    lasts = {axis: length - size for axis, (size, length) in sizes if size < length}
+    return {axis: builder.convert(builder.clamp(starts[axis], last), "s32") for axis, last in lasts.items()}
 
 
 def _before(user: Instruction, position: int, spans: tuple[_Span, ...]) -> tuple[_Span, ...]:
