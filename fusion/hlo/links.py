@@ -1,8 +1,9 @@
 """The axis rules: for each opcode, which dimensions of the result and of the operands share an index."""
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from enum import Enum, auto
+from functools import lru_cache
 from typing import NamedTuple
 
 from fusion.hlo import opcodes
@@ -58,7 +59,7 @@ def links(instruction: Instruction) -> list[Link]:
     There are none for an unknown opcode, nor for a reshape or a bitcast, which regroup dimensions.
     """
     rule = _RULES.get(instruction.opcode)
-    return rule(instruction) if rule else []
+    return list(rule(instruction)) if rule else []
 
 
 def dims_of(value: Instruction) -> tuple[int, ...]:
@@ -83,10 +84,14 @@ def _of_transpose(transpose: Instruction) -> list[Link]:
     return [Link(KEPT, axis, (source,)) for axis, source in enumerate(transpose.dimensions)]
 
 
-def _of_broadcast(broadcast: Instruction) -> list[Link]:
-    dims = broadcast.operands[0].shape.dims
-    sources = {axis: source for source, axis in enumerate(broadcast.dimensions) if dims[source] != 1}
-    return [Link(KEPT, axis, (sources.get(axis),)) for axis in range(broadcast.shape.rank)]
+def _of_broadcast(broadcast: Instruction) -> Sequence[Link]:
+    return _broadcast_links(broadcast.operands[0].shape.dims, broadcast.dimensions, broadcast.shape.rank)
+
+
+@lru_cache(maxsize=1024)  # the matcher asks for these far more often than for any others
+def _broadcast_links(dims: tuple[int, ...], dimensions: tuple[int, ...], rank: int) -> Sequence[Link]:
+    sources = {axis: source for source, axis in enumerate(dimensions) if dims[source] != 1}
+    return [Link(KEPT, axis, (sources.get(axis),)) for axis in range(rank)]
 
 
 def _of_reduce(reduce: Instruction) -> list[Link]:
@@ -170,7 +175,7 @@ def _picked_links(instruction: Instruction, picked: Instruction) -> list[Link]:
     return found
 
 
-_RULES: dict[str, Callable[[Instruction], list[Link]]] = {
+_RULES: dict[str, Callable[[Instruction], Sequence[Link]]] = {
     **dict.fromkeys((*opcodes.ELEMENTWISE, "get-tuple-element", "iota"), aligned_links),
     **dict.fromkeys(("concatenate", "pad", "slice"), _of_move),
     **dict.fromkeys(("dynamic-slice", "dynamic-update-slice"), _of_dynamic_window),

@@ -79,7 +79,7 @@ class Rewriter(Builder):
             copy = original.rewired(values)
             start = len(self.instructions)
             value = (rule and rule(copy, self)) or copy
-            if value is copy and (start == len(self.instructions) or copy not in self.instructions[start:]):
+            if value is copy and copy not in self.instructions[start:]:
                 self.keep(copy)
             values[original] = value
 
@@ -92,7 +92,7 @@ class Rewriter(Builder):
         return replace(self.computation, instructions=self.instructions, root=self.values[self.computation.root])
 
     def apply(
-        self, patterns: Iterable[Pattern[Self]], accepts: Callable[[Instruction], object] | None = None
+        self, patterns: Sequence[Pattern[Self]], accepts: Callable[[Instruction], object] | None = None
     ) -> Rewritten:
         """The whole computation, with the answer of the first pattern that has one in place of each instruction.
 
@@ -100,27 +100,24 @@ class Rewriter(Builder):
         value inherits the name, the layout and the source of the instruction that it replaces. No pattern sees an
         instruction that has an order or a placement, which would be lost.
         """
-        by_opcode: dict[str, list[Pattern[Self]]] = {}
-        for pattern in patterns:
-            for opcode in pattern.opcodes:
-                by_opcode.setdefault(opcode, []).append(pattern)
+        by_opcode = {opcode: [each for each in patterns if opcode in each.opcodes] for opcode in self.opcodes}
         ordering_others = {earlier for each in self.computation.instructions for earlier in each.control_predecessors}
         applied: list[Applied] = []
 
         def first_answer(copy: Instruction, _: Rewriter) -> Instruction | None:
-            if copy.opcode not in by_opcode or copy.is_annotated or self.original in ordering_others:
+            if not by_opcode[copy.opcode] or copy.is_annotated or self.original in ordering_others:
                 return None
             start = len(self.instructions)
             for pattern in by_opcode[copy.opcode]:
-                if answer := pattern.apply(copy, self):
-                    added = self.instructions[start:]
-                    if accepts is None or all(map(accepts, added)):
-                        if answer in added and copy not in added:
-                            answer.stand_in_for(copy)
-                            answer.shape = copy.shape
-                        applied.append(Applied(pattern.name, self.original, added))
-                        return answer
-                if len(self.instructions) > start:
+                answer = pattern.apply(copy, self)
+                added = self.instructions[start:]
+                if answer and (accepts is None or all(map(accepts, added))):
+                    if answer in added and copy not in added:
+                        answer.stand_in_for(copy)
+                        answer.shape = copy.shape
+                    applied.append(Applied(pattern.name, self.original, added))
+                    return answer
+                if added:
                     self.undo(start)
             return None
 
@@ -139,7 +136,7 @@ def copy_with(computation: Computation, rule: Callable[[Instruction, Rewriter], 
 
 def apply_patterns(
     computation: Computation,
-    patterns: Iterable[Pattern[Rewriter]],
+    patterns: Sequence[Pattern[Rewriter]],
     accepts: Callable[[Instruction], object] | None = None,
 ) -> Rewritten:
     """See `Rewriter.apply`."""

@@ -21,8 +21,7 @@ class SourceMap:
         self._by_frame: dict[str, str | None] = {}
         lines = []
         while table := scanner.match(_TABLE):
-            rows = {}
-            self._tables[table[1]] = rows
+            rows = self._tables.setdefault(table[1], {})
             lines.append(table[1])
             while row := scanner.match(_ROW):
                 rows[row[1]] = row[2]

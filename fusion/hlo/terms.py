@@ -24,8 +24,11 @@ def matches(term: Term, value: Instruction, bound: Bindings) -> list[Bindings]:
     for operands in (value.operands, value.operands[::-1]) if value.opcode in _COMMUTATIVE else (value.operands,):
         ways = [bound]
         for part, operand in zip(term[1:], operands, strict=True):
+            if isinstance(part, tuple) and part[0] != operand.opcode:
+                break
             ways = [longer for way in ways for longer in matches(part, operand, way)]
-        found += ways
+        else:
+            found += ways
     return found
 
 

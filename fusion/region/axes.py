@@ -173,7 +173,8 @@ def propagate(instruction: Instruction, known: int | None, axis_map: AxisMap, ne
 def before_view(view: Instruction, axis_map: AxisMap) -> AxisMap | None:
     """The map of a view's operand, given the view's own."""
     if view.opcode in ("broadcast", "transpose"):
-        return propagate(view, None, axis_map, OPEN).operands[0]
+        by_source = {link.operands[0]: digits for link, digits in zip(links(view), axis_map, strict=True)}
+        return tuple([by_source.get(axis, ()) for axis in range(view.operands[0].shape.rank)])
     return _regroup(view.opcode, view.shape, axis_map, view.operands[0].shape)
 
 

@@ -20,7 +20,7 @@ from fusion.hlo.terms import Bindings, Term, build, matches
 _LEAST_OVERFLOWING_TERM = 2.0**103  # half an ulp of the largest f32
 _EXP_A = ("exponential", "a")
 _EXP_B = ("exponential", "b")
-_SQUARE = ("multiply", "a", "a")
+_SUM = ("add", "a", "b")
 
 
 class _Regrouping(NamedTuple):
@@ -28,13 +28,21 @@ class _Regrouping(NamedTuple):
     regrouped: Term
     applies: Callable[[Bindings], bool] = lambda _: True
 
-    def apply(self, value: Instruction, rewriter: Rewriter) -> Instruction | None:
-        bound = next(filter(self.applies, matches(self.written, value, {})), None)
-        if bound is None or value.shape.dtype not in dtypes.FLOATS:
-            return None
-        written = rewriter.add(value.opcode, value.shape, *value.operands)
-        is_finite = rewriter.add("is-finite", value.shape.with_dtype("pred"), written)
-        return rewriter.add("select", value.shape, is_finite, written, build(rewriter, self.regrouped, bound))
+    @property
+    def opcodes(self) -> tuple[Term, Term]:
+        """That of the written form, and that of one of its operands."""
+        return self.written[0], next(part[0] for part in self.written if isinstance(part, tuple))
+
+
+def _regrouped(value: Instruction, builder: Builder) -> Instruction | None:
+    keys = dict.fromkeys([(value.opcode, operand.opcode) for operand in value.operands])
+    for rule in [each for key in keys for each in _BY_OPCODES.get(key, ())]:
+        bound = next(filter(rule.applies, matches(rule.written, value, {})), None)
+        if bound and value.shape.dtype in dtypes.FLOATS:
+            written = builder.like(value, value.shape, value.operands)
+            is_finite = builder.add("is-finite", value.shape.with_dtype("pred"), written)
+            return builder.add("select", value.shape, is_finite, written, build(builder, rule.regrouped, bound))
+    return None
 
 
 def as_select(product: Instruction, builder: Builder) -> Instruction | None:
@@ -84,8 +92,13 @@ def _number(value: Instruction) -> float:
     return math.nan if number is None else number
 
 
+def _divides_by_data(bound: Bindings) -> bool:
+    """XLA multiplies by a constant's reciprocal instead."""
+    return not _is_constant(bound["c"])
+
+
 def _divides_twice_by_data(bound: Bindings) -> bool:
-    """XLA multiplies by a constant's reciprocal. A softmax's sum is too moderate to take a quotient out of range."""
+    """A softmax's sum is too moderate to take a quotient out of range."""
     return not any(_is_constant(bound[name]) or is_softmax_sum(bound[name]) for name in "bc")
 
 
@@ -109,41 +122,27 @@ def _adds_extremes(bound: Bindings) -> bool:
     return all(_LEAST_OVERFLOWING_TERM <= abs(_number(bound[name])) < math.inf for name in "bc")
 
 
-_REGROUPINGS = {
-    "divide-twice": _Regrouping(
-        ("divide", ("divide", "a", "b"), "c"), ("divide", "a", ("multiply", "b", "c")), _divides_twice_by_data
-    ),
-    "divide-by-quotient": _Regrouping(
-        ("divide", "a", ("divide", "b", "c")),
-        ("divide", ("multiply", "a", "c"), "b"),
-        lambda bound: not _is_constant(bound["c"]),
-    ),
-    "log-of-power": _Regrouping(
-        ("log", ("power", "a", "b")), ("multiply", "b", ("log", ("abs", "a"))), _is_no_odd_power
-    ),
-    "rsqrt-of-quotient": _Regrouping(
-        ("rsqrt", ("divide", "b", "a")), ("sqrt", "a"), lambda bound: _number(bound["b"]) == 1
-    ),
-    "common-factor": _Regrouping(
-        ("add", ("multiply", "a", "c"), ("multiply", "b", "c")), ("multiply", ("add", "a", "b"), "c"), _doubles
-    ),
-    "add-twice": _Regrouping(("add", ("add", "a", "b"), "c"), ("add", "a", ("add", "b", "c")), _adds_extremes),
-    "add-and-subtract": _Regrouping(
-        ("subtract", ("add", "a", "b"), "c"), ("add", "a", ("subtract", "b", "c")), _adds_extremes
-    ),
-    "subtract-and-add": _Regrouping(
-        ("add", ("subtract", "b", "a"), "c"), ("subtract", ("add", "b", "c"), "a"), _adds_extremes
-    ),
-    # The XLA of jaxlib 0.10 also does these. Later ones do them only with their fast math.
-    "log-of-exp": _Regrouping(("log", _EXP_A), "a"),
-    "product-of-exps": _Regrouping(("multiply", _EXP_A, _EXP_B), ("exponential", ("add", "a", "b"))),
-    "quotient-of-exps": _Regrouping(("divide", _EXP_A, _EXP_B), ("exponential", ("subtract", "a", "b"))),
-    "power-of-exp": _Regrouping(("power", _EXP_A, "b"), ("exponential", ("multiply", "a", "b"))),
-    "root-of-square": _Regrouping(("sqrt", _SQUARE), ("abs", "a")),
-    "root-of-power": _Regrouping(("sqrt", ("power", "a", "b")), ("abs", "a"), lambda bound: _number(bound["b"]) == 2),
-}
+_REGROUPINGS = (
+    _Regrouping(("divide", ("divide", "a", "b"), "c"), ("divide", "a", ("multiply", "b", "c")), _divides_twice_by_data),
+    _Regrouping(("divide", "a", ("divide", "b", "c")), ("divide", ("multiply", "a", "c"), "b"), _divides_by_data),
+    _Regrouping(("log", ("power", "a", "b")), ("multiply", "b", ("log", ("abs", "a"))), _is_no_odd_power),
+    _Regrouping(("rsqrt", ("divide", "b", "a")), ("sqrt", "a"), lambda bound: _number(bound["b"]) == 1),
+    _Regrouping(("add", ("multiply", "a", "c"), ("multiply", "b", "c")), ("multiply", _SUM, "c"), _doubles),
+    _Regrouping(("add", _SUM, "c"), ("add", "a", ("add", "b", "c")), _adds_extremes),
+    _Regrouping(("subtract", _SUM, "c"), ("add", "a", ("subtract", "b", "c")), _adds_extremes),
+    _Regrouping(("add", ("subtract", "b", "a"), "c"), ("subtract", ("add", "b", "c"), "a"), _adds_extremes),
+    # The XLA of jaxlib 0.10 also does these. Later ones do not, by default.
+    _Regrouping(("log", _EXP_A), "a"),
+    _Regrouping(("multiply", _EXP_A, _EXP_B), ("exponential", _SUM)),
+    _Regrouping(("divide", _EXP_A, _EXP_B), ("exponential", ("subtract", "a", "b"))),
+    _Regrouping(("power", _EXP_A, "b"), ("exponential", ("multiply", "a", "b"))),
+    _Regrouping(("sqrt", ("multiply", "a", "a")), ("abs", "a")),
+    _Regrouping(("sqrt", ("power", "a", "b")), ("abs", "a"), lambda bound: _number(bound["b"]) == 2),
+)
+# Most instructions match nothing, and their own opcode with an operand's shows that quickly.
+_BY_OPCODES = {rule.opcodes: [each for each in _REGROUPINGS if each.opcodes == rule.opcodes] for rule in _REGROUPINGS}
 PATTERNS: tuple[Pattern[Rewriter], ...] = (
     Pattern("mask-as-select", {"divide", "multiply"}, as_select),
     Pattern("constant-factors", {"divide", "multiply"}, _with_balanced_factors),
-    *(Pattern(name, {str(rule.written[0])}, rule.apply) for name, rule in _REGROUPINGS.items()),
+    Pattern("regrouping", {str(rule.written[0]) for rule in _REGROUPINGS}, _regrouped),
 )
