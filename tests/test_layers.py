@@ -1,6 +1,7 @@
 """The dependences between packages."""
 
 import ast
+import graphlib
 import re
 import subprocess
 import sys
@@ -48,6 +49,18 @@ def test_a_package_imports_only_earlier_ones():
         for file in (PACKAGE / layer).rglob("*.py"):
             ours = {name.split(".")[1] for name in imports(file) if name.startswith("fusion.")}
             assert ours <= set(LAYERS[: position + 1]), file
+
+
+def test_no_modules_import_one_another_in_a_circle():
+    """Imports inside functions and those for type checkers count too."""
+    files = {".".join(file.relative_to(ROOT).with_suffix("").parts): file for file in PACKAGE.rglob("*.py")}
+    files = {module.removesuffix(".__init__"): file for module, file in files.items()}
+    graph = {
+        module: {name if name in files else name.rpartition(".")[0] for name in imports(file)}
+        for module, file in files.items()
+    }
+    assert "fusion.hlo.ir" in graph["fusion.hlo.rewriting"]
+    assert set(files) <= set(graphlib.TopologicalSorter(graph).static_order())  # which raises at a circle
 
 
 def test_private_names_of_a_library_live_in_one_module():

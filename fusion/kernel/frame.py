@@ -140,8 +140,12 @@ class Frame:
         digits = storage_digits(result.shape, self.region.map_of(result))
         if self.region.is_partial(result):  # a later launch adds up the rows' shares
             digits = self.region.reduced_digits(result).rows + digits
-        frame, is_kept = cropped(self, result) if self.region.is_crop(result) else (self, TRUE)
-        frame.store(self.context.buffers[result], digits, self.compute(result), mask & is_kept)
+        frame = self
+        if self.region.is_crop(result):
+            indices, is_kept = cropped(self, result)
+            frame = self.at(indices)
+            mask &= is_kept
+        frame.store(self.context.buffers[result], digits, self.compute(result), mask)
 
     def define_reduction(self, reduction: Instruction, total: Expression) -> None:
         """Give a reduction its value, from the total of its elements."""

@@ -1,21 +1,34 @@
 """Computing an instruction that moves elements: its operands are computed at the moved indices."""
 
 import math
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from fusion.hlo import dtypes
 from fusion.hlo.indexing import FILLS_WITH_NAN, Move, Start, index_dimensions, moves_of, slice_bounds, stays
 from fusion.hlo.ir import Instruction
 from fusion.kernel.expressions import INDEX, TRUE, Expression, apply, constant, convert, lifted, select
+from fusion.kernel.writer import Writer
 from fusion.region.axes import COLUMN, Digits
-
-if TYPE_CHECKING:
-    from fusion.kernel.frame import Frame
+from fusion.region.region import Region
+from fusion.schedule.schedule import Schedule
 
 Indices = dict[str, tuple[Expression, Expression]]  # by private axis: the index, and the lanes that may be read
 
 
-def moved(frame: "Frame", value: Instruction) -> Expression:
+class MovableFrame(Protocol):
+    """What this module needs of a `Frame`, which calls it for each move."""
+
+    region: Region
+    schedule: Schedule
+    writer: Writer
+
+    def at(self, indices: Indices) -> "MovableFrame": ...
+    def compute(self, value: Instruction) -> Expression: ...
+    def linear_index(self, digits: Digits) -> Expression: ...
+    def loadable(self, digits: Digits) -> Expression: ...
+
+
+def moved(frame: MovableFrame, value: Instruction) -> Expression:
     """A concatenation selects among its operands. A pad selects between its operand and its value."""
     result = frame.compute(value.operands[1]) if value.opcode == "pad" else None
     if FILLS_WITH_NAN in value.attributes:
@@ -39,8 +52,8 @@ def moved(frame: "Frame", value: Instruction) -> Expression:
     return result
 
 
-def cropped(frame: "Frame", crop: Instruction) -> tuple["Frame", Expression]:
-    """The frame in which a crop's own map gives its addresses, and the lanes that it keeps."""
+def cropped(frame: MovableFrame, crop: Instruction) -> tuple[Indices, Expression]:
+    """The indices at which a crop's own map gives its addresses, and the lanes that it keeps."""
     indices, is_kept = Indices(), lifted(TRUE)
     maps = frame.region.map_of(crop.operands[0]), frame.region.map_of(crop), crop.operands[0].shape.dims
     for (start, limit, stride), outer, own, size in zip(slice_bounds(crop), *maps, strict=True):
@@ -49,15 +62,15 @@ def cropped(frame: "Frame", crop: Instruction) -> tuple["Frame", Expression]:
             is_kept &= (position >= start if start else TRUE) & (position < limit if limit < size else TRUE)
             is_kept &= apply("EQ", (position - start) % stride, 0) if stride > 1 else TRUE
             indices |= {digit.axis: ((position - start) // stride, TRUE) for digit in own}
-    return frame.at(indices), frame.writer.define("is_kept", is_kept)
+    return indices, frame.writer.define("is_kept", is_kept)
 
 
-def _is_in_one_block(frame: "Frame", digits: Digits) -> bool:
+def _is_in_one_block(frame: MovableFrame, digits: Digits) -> bool:
     return all(d.axis == COLUMN and d.stride * d.size <= frame.schedule.narrowest_block for d in digits)
 
 
 def _index(
-    frame: "Frame", value: Instruction, move: Move, size: int, outer: Expression
+    frame: MovableFrame, value: Instruction, move: Move, size: int, outer: Expression
 ) -> tuple[Expression, Expression]:
     """The index into one dimension of an operand, and whether it is in range."""
     writer, length = frame.writer, 1 if move.along is None else value.shape.dims[move.along]
@@ -75,7 +88,7 @@ def _index(
     return writer.define("index", index), writer.define("is_inside", is_inside)
 
 
-def _start(frame: "Frame", value: Instruction, start: Start) -> Expression:
+def _start(frame: MovableFrame, value: Instruction, start: Start) -> Expression:
     operand = value.operands[start.operand]
     if value.opcode == "gather":
         places = zip(index_dimensions(value), frame.region.map_of(operand), strict=True)

@@ -10,8 +10,8 @@ from fusion.hlo import reducers
 from fusion.hlo.ir import Computation, Instruction, post_order
 from fusion.hlo.names import stem
 from fusion.match.remarks import Missed, RemarkCode
+from fusion.report.contents import Contents
 from fusion.report.entries import FusionEntry, MissedEntry
-from fusion.report.report import Report
 from fusion.report.surroundings import Surroundings
 
 Entry = TypeVar("Entry")
@@ -37,7 +37,7 @@ class Group(Generic[Entry]):
         return len(self.members)
 
 
-def fold_fusions(report: Report) -> list[Group[FusionEntry]]:
+def fold_fusions(report: Contents) -> list[Group[FusionEntry]]:
     """By bytes saved, the most first, and then by size."""
 
     def likeness(f: FusionEntry, body: Computation) -> Hashable:
@@ -49,7 +49,7 @@ def fold_fusions(report: Report) -> list[Group[FusionEntry]]:
     return sorted(groups, key=lambda group: (bytes_saved(group), group.count * group.first.bytes_after), reverse=True)
 
 
-def fold_missed(report: Report) -> list[Group[MissedEntry]]:
+def fold_missed(report: Contents) -> list[Group[MissedEntry]]:
     """Missed diamonds first, and of those the most frequent."""
     surroundings = Surroundings(report._plan.computations)
 

@@ -8,14 +8,14 @@ from importlib import resources
 from string import Template
 
 from fusion.report import glossary, wording
+from fusion.report.contents import Contents
 from fusion.report.entries import FusionEntry, MissedEntry, RemovedEntry
 from fusion.report.folding import Group, fold_fusions, fold_missed, is_missed_diamond
 from fusion.report.markup import element, escaped, prose
-from fusion.report.report import Report
 from fusion.report.sections import Section, Sections
 
 
-def as_page(report: Report) -> str:
+def as_page(report: Contents) -> str:
     fusions = fold_fusions(report)
     missed = fold_missed(report)
     sections = Sections(report._plan, report._folder)

@@ -1,7 +1,7 @@
 """The report: plain records, and their JSON."""
 
 import json
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from fusion.hlo import opcodes
@@ -16,10 +16,13 @@ from fusion.plan.plan import Fusion, FusionPlan
 from fusion.plan.timing import unfused_bytes
 from fusion.report.accounting import all_missed
 from fusion.report.advice import advice_for, attention_advice
-from fusion.report.chunks import ChunkedEntry, OversizedEntry, chunked_entries, oversized_entries
+from fusion.report.chunks import chunked_entries, oversized_entries
+from fusion.report.contents import Contents
 from fusion.report.entries import EstimateEntry, FusionEntry, MissedEntry, RemovedEntry, TanhEntry
 from fusion.report.notes import notes_on
+from fusion.report.page import as_page, in_frame
 from fusion.report.row_type import row_type
+from fusion.report.text import as_text
 from fusion.target.devices import Device, as_device
 from fusion.target.products import compute_type
 from fusion.target.tanh import tanh_path
@@ -28,25 +31,8 @@ SCHEMA = 1
 
 
 @dataclass(frozen=True, slots=True)
-class Report:
+class Report(Contents):
     """What fuses and what does not. `str(report)` is the text that `fusion explain` prints."""
-
-    device: str
-    fusions: list[FusionEntry]
-    missed: list[MissedEntry]
-    module: str
-    optimized: bool  # whether XLA had already optimised the module
-    _plan: FusionPlan = field(repr=False, compare=False)  # the page draws its graphs from it
-    removed: list[RemovedEntry] = field(default_factory=list)
-    _folder: str | None = field(default=None, repr=False, compare=False)  # of the input, where source may lie
-    chunked: list[ChunkedEntry] = field(default_factory=list)
-    oversized: list[OversizedEntry] = field(default_factory=list)
-
-    @property
-    def bytes_saved(self) -> int:
-        """The estimated traffic that one run of the program needs less than under `jax.jit`."""
-        # A stack is in the state of two loops, and crosses memory three times: zeroed, written and read.
-        return sum(fusion.bytes_saved for fusion in self.fusions) + self._plan.loop_state_removed * 3 // 2
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -67,18 +53,12 @@ class Report:
 
     def to_html(self) -> str:
         """One self-contained page, with a graph, the HLO and the kernel of each fusion."""
-        from fusion.report.page import as_page  # it imports this module
-
         return as_page(self)
 
     def _repr_html_(self) -> str:
-        from fusion.report.page import in_frame
-
         return in_frame(self.to_html())
 
     def __str__(self) -> str:
-        from fusion.report.text import as_text  # it imports this module
-
         return as_text(self)
 
 

@@ -4,20 +4,20 @@ from collections.abc import Iterator, Sequence
 
 from fusion.match.remarks import RemarkCode
 from fusion.report import wording
+from fusion.report.contents import Contents
 from fusion.report.entries import MissedEntry
 from fusion.report.folding import Group, fold_fusions, fold_missed, is_missed_diamond
-from fusion.report.report import Report
 from fusion.report.terminal import Block, line, plain, table
 
 _MOST_DIAMONDS = 20
 _MOST_OTHERS = 6  # folded entries
 
 
-def as_text(report: Report) -> str:
+def as_text(report: Contents) -> str:
     return plain(report_blocks(report))
 
 
-def report_blocks(report: Report) -> Iterator[Block]:
+def report_blocks(report: Contents) -> Iterator[Block]:
     yield line(wording.summary(report), "bold")
     yield from map(line, wording.details(report))
     if report.fusions:

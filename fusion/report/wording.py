@@ -8,9 +8,9 @@ from fusion.match.remarks import RemarkCode
 from fusion.passes.removals import Rewrite
 from fusion.report.advice import EARLIER_DUMP
 from fusion.report.chunks import ChunkedEntry, OversizedEntry
+from fusion.report.contents import Contents
 from fusion.report.entries import FusionEntry, MissedEntry, TanhEntry
 from fusion.report.folding import Group, bytes_saved, is_missed_diamond
-from fusion.report.report import Report
 
 SAVING_NOTE = "* Traffic against `jax.jit`. Estimated from a model of XLA's fusion, and not timed."
 REWRITES: dict[str, str] = {
@@ -21,7 +21,7 @@ REWRITES: dict[str, str] = {
 }
 
 
-def summary(report: Report) -> str:
+def summary(report: Contents) -> str:
     fused = sum(fusion.reductions for fusion in report.fusions)
     left = Counter(missed.opcode for missed in report.missed)
     shares = f"{fused} of {counted(fused + left.total() - left['convolution'], 'reduction')}"
@@ -30,7 +30,7 @@ def summary(report: Report) -> str:
     return f"{counted(len(report.fusions), 'fusion')} for {report.device}, with {shares}."
 
 
-def details(report: Report) -> list[str]:
+def details(report: Contents) -> list[str]:
     """What the fusions save, what became of the other reductions, and whether this is the right file to ask about."""
     diamonds = sum(map(is_missed_diamond, report.missed))
     declined = sum(missed.code == RemarkCode.NOT_PROFITABLE for missed in report.missed)
