@@ -8,14 +8,18 @@ PYTEST_FLAGS ?=
 MINUTES ?= 60
 GPU_CHECK_FLAGS ?=
 
-.PHONY: demo test goldens lint offline-gpu benchmark gpu-check
+.PHONY: demo test test-all goldens lint offline-gpu benchmark gpu-check
 
 demo: $(VENV)/.has-test
 	$(BIN)/python -m fusion explain hlo_fixtures/transformer_block.hlo
 	$(BIN)/python -m fusion verify hlo_fixtures/transformer_block.hlo
 
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest -n $(WORKERS) $(PYTEST_FLAGS)
+	$(BIN)/python -m pytest -n $(WORKERS) --dist worksteal $(PYTEST_FLAGS)
+
+# What CI leaves out. It installs its own stacks.
+test-all:
+	bash .ci/test-all
 
 goldens: $(VENV)/.has-test
 	$(BIN)/python -m pytest tests/test_goldens.py tests/test_support_page.py --update-goldens

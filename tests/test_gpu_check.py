@@ -1,4 +1,4 @@
-"""How `make gpu-check` survives failures and time limits. CI also runs some of its real steps, at tiny sizes."""
+"""How `make gpu-check` survives failures and time limits. `make test-all` runs its real steps, at tiny sizes."""
 
 import json
 import os
