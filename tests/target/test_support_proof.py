@@ -1,9 +1,13 @@
 """The support table against the compiler and against the values. `--exhaustive` runs all of it."""
 
+import multiprocessing
+import os
 import random
 import subprocess
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
@@ -63,8 +67,16 @@ def test_supported_entries_compile_without_a_diagnostic(device, compiled_types):
     assert any(map(int, counts.values()))
 
 
-def test_supported_entries_give_the_values_of_hlo(device, value_type):
-    assert mismatches(value_type, get_device(device), interpret) == {}
+@pytest.fixture(scope="module")
+def default_xla():
+    """A process without the tests' XLA_FLAGS, under which XLA has no clamp of pred and a rougher cube root."""
+    spawn = multiprocessing.get_context("spawn")
+    with mock.patch.dict(os.environ, XLA_FLAGS=""), ProcessPoolExecutor(1, spawn) as process:
+        yield process
+
+
+def test_supported_entries_give_the_values_of_hlo(device, value_type, default_xla):
+    assert default_xla.submit(mismatches, value_type, get_device(device), interpret).result() == {}
 
 
 @pytest.mark.gpu
