@@ -80,6 +80,11 @@ def causal_attention(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
     return jax.nn.dot_product_attention(q, k, v, is_causal=True)
 
 
+def attention_gradients(cotangent: jax.Array, *qkv: jax.Array) -> Any:
+    result, backward = jax.vjp(causal_attention, *qkv)
+    return result, *backward(cotangent)
+
+
 def grouped_convolution(images: jax.Array, filters: jax.Array, bias: jax.Array, cotangent: jax.Array) -> Any:
     """A layer with three groups, and its gradients."""
 
@@ -112,6 +117,7 @@ PROGRAMS: dict[str, tuple[Callable[..., Any], tuple[Any, ...]]] = {
     "cross_entropy_grad": (jax.value_and_grad(cross_entropy), (bf16(9, 101), jax.ShapeDtypeStruct((9,), jnp.int32))),
     "softmax_in_loop": (softmax_in_loop, (f32(4, 10),)),
     "causal_attention": (causal_attention, (bf16(1, 150, 4, 24), bf16(1, 150, 2, 24), bf16(1, 150, 2, 24))),
+    "attention_gradients": (attention_gradients, (*[bf16(1, 70, 4, 16)] * 2, *[bf16(1, 70, 2, 16)] * 2)),
     "grouped_convolution": (grouped_convolution, (f32(2, 8, 5, 12), f32(3, 3, 4, 6), f32(6), f32(2, 4, 5, 6))),
     "transformer_block": (transformer_block, (bf16(8, 1024, 768), _BLOCK_WEIGHTS)),
 }

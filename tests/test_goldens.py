@@ -61,6 +61,11 @@ def test_the_emitted_source(name, kind, golden):
     assert max(map(len, source.splitlines())) <= 120
 
 
+def test_the_emitted_source_of_a_backward_pass(golden):
+    _, *backward = plan_module(load("attention_gradients"), DEVICE).fusions
+    golden(FIXTURES / "attention_gradients.golden.txt", "\n".join(kernel_of(each).source for each in backward))
+
+
 @pytest.mark.parametrize("stage", ["region", "schedule", "kernel"])
 @pytest.mark.parametrize("name", ["softmax", "rms_norm_backward", "causal_attention", "grouped_convolution"])
 def test_the_printed_stages(name, stage, golden, capsys):

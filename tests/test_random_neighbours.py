@@ -11,7 +11,7 @@ from tests.tables import sampled
 
 
 def pytest_generate_tests(metafunc):
-    metafunc.parametrize("seed", sampled(range(60), range(6)))
+    metafunc.parametrize("seed", sampled(range(60), range(7)))
 
 
 def check(seed):

@@ -1,39 +1,39 @@
 """HLO opcodes, grouped by how they index their operands."""
 
 
-def _names(text: str) -> frozenset[str]:
+def names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-UNARY = _names("""
+UNARY = names("""
     abs acos acosh asin asinh atanh cbrt ceil convert copy cosh cosine count-leading-zeros erf exp2
     exponential exponential-minus-one floor imag is-finite log log-plus-one log2 logistic negate not popcnt
     real reduce-precision round-nearest-afz round-nearest-even rsqrt sign sine sinh sqrt tan tanh
 """)
-BINARY = _names("""
+BINARY = names("""
     add and atan2 compare complex divide maximum minimum mulhi multiply or power remainder shift-left
     shift-right-arithmetic shift-right-logical stochastic-convert subtract xor
 """)
-TERNARY = _names("clamp fma select")
+TERNARY = names("clamp fma select")
 ELEMENTWISE = UNARY | BINARY | TERNARY | {"bitcast-convert"}
 
 # Each element of the result is an element of the one operand.
-VIEWS = _names("bitcast broadcast reshape transpose")
-GENERATORS = _names("constant iota")
+VIEWS = names("bitcast broadcast reshape transpose")
+GENERATORS = names("constant iota")
 EXPONENTIALS = frozenset({"exponential", "exp2"})
-PRODUCTS = _names("convolution dot")
-BATCH_NORMS = _names("batch-norm-grad batch-norm-inference batch-norm-training")
+PRODUCTS = names("convolution dot")
+BATCH_NORMS = names("batch-norm-grad batch-norm-inference batch-norm-training")
 
 # Other data movement that XLA folds into the kernel of a neighbour. A region can take in the moves too.
-MOVES = _names("concatenate dynamic-slice gather pad reverse slice")
+MOVES = names("concatenate dynamic-slice gather pad reverse slice")
 INDEXING = MOVES | {"dynamic-update-slice"}
 
-COLLECTIVES = _names("""
+COLLECTIVES = names("""
     all-gather all-gather-done all-gather-start all-reduce all-reduce-done all-reduce-start all-to-all
     collective-broadcast collective-permute collective-permute-done collective-permute-start
     collective-reduce ragged-all-to-all reduce-scatter
 """)
-CONTROL_FLOW = _names("call conditional while")
+CONTROL_FLOW = names("call conditional while")
 
 # Known to have no side effect, so a dead one may go and two equal ones may merge.
 PURE = (
@@ -42,7 +42,7 @@ PURE = (
     | GENERATORS
     | INDEXING
     | PRODUCTS
-    | _names("get-tuple-element reduce reduce-window scatter tuple")
+    | names("get-tuple-element reduce reduce-window scatter tuple")
 )
 
 

@@ -10,6 +10,7 @@ import jax.extend.core as jex
 
 from fusion.compat import jax_internals
 from fusion.compat.arrays import numpy_dtype
+from fusion.hlo.dots import sides
 from fusion.hlo.ir import post_order
 from fusion.jax_api.bodies import is_open, with_bodies
 from fusion.jax_api.closed_bodies import record_closed_bodies
@@ -28,6 +29,9 @@ from fusion.plan.planner import Planner
 
 _NO_ROUTE = Obstacle(
     RemarkCode.ANNOTATED, "JAX cannot run a kernel per shard on this mesh, so XLA partitions it as written"
+)
+_DIVIDED_WEIGHTS = Obstacle(
+    RemarkCode.ANNOTATED, "devices may divide what its products sum over, and XLA places those collectives better"
 )
 
 
@@ -92,9 +96,15 @@ class Substitution:
             mesh = _mesh_of(producers[values[0]], values)
             return route_for(mesh, self._devices, self._backend.interpreted), mesh
 
-        for fusion in self._planner.add_computation(
-            computation, lambda c: None if route_of(c)[0] else _NO_ROUTE, self._runs
-        ):
+        def objection(candidate: Candidate) -> Obstacle | None:
+            route = route_of(candidate)[0]
+            if route is None:
+                return _NO_ROUTE
+            has_weights = candidate.must_win and any(not sides(dot)[0].batch for dot in candidate.region.contractions)
+            is_partitioned = route is not Route.DIRECT and not self._backend.settings.scope.force
+            return _DIVIDED_WEIGHTS if has_weights and is_partitioned else None
+
+        for fusion in self._planner.add_computation(computation, objection, self._runs):
             kernel = self._kernel_equation(fusion, *route_of(fusion.match), atoms, producers)
             producers |= dict.fromkeys(kernel.outvars, kernel)
         for equation in (each for each in equations if each.primitive.name == "split"):

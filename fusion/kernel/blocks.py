@@ -31,9 +31,9 @@ from fusion.kernel.frame import Context, Frame, Side, identity, side_of
 from fusion.kernel.grid import Place
 from fusion.kernel.windows import Windows
 from fusion.region.axes import COLUMN, ROW, Digits
-from fusion.schedule.contractions import Contraction
+from fusion.schedule.contractions import WIDEST_BLOCK, Contraction
 from fusion.schedule.pipelining import repeats_in_each_block
-from fusion.schedule.product_tiles import padded, summed_at_once
+from fusion.schedule.tiling import padded
 
 
 class Rows(Frame):
@@ -43,7 +43,8 @@ class Rows(Frame):
         gemm = context.schedule.windows
         self.windows = Windows(context, gemm, place) if gemm else None
         super().__init__(context, {ROW: self.windows.rows if self.windows else place.rows(step)})
-        self.held: dict[Contraction, Expression] = {}  # the left operand of each inner contraction
+        self.held: dict[Contraction, list[Expression]] = {}  # the blocks of each inner contraction's left operand
+        self._first_feature = place.first_feature
 
     @property
     def lanes(self) -> Size:
@@ -56,20 +57,28 @@ class Rows(Frame):
         inner.values, inner.held = self.values.new_child(), dict(self.held)
         return inner
 
-    def head_size(self, axis: str) -> Size:
-        return self.windows.features.size if self.windows else padded(self.region.axes.get(axis, 1))
+    def width_size(self, axis: str) -> Size:
+        if self.windows:
+            return self.windows.features.size
+        divided = self.schedule.loops.divided
+        return divided.block if divided and divided.free == axis else padded(self.region.axes.get(axis, 1))
 
-    def head(self, axis: str, position: int, start: Expression | int = 0, size: int = 0) -> Side:
-        """The side along an axis that a contraction sums over or leaves: all of it, or `size` indices from `start`."""
+    def width(self, axis: str) -> Side:
+        """The program's share of an axis that a contraction leaves."""
         if self.windows:
             return self.windows.features
+        size = self.width_size(axis)
+        assert isinstance(size, int)
+        return self.stretch(axis, 1, self._first_feature if size < self.region.axes.get(axis, 1) else 0, size)
+
+    def stretch(self, axis: str, position: int, start: Expression | int, size: int) -> Side:
+        """One block of a depth or a width, as side 0 or 1 of a tile."""
         length = self.region.axes.get(axis, 1)
-        size = size or padded(length)
         return side_of(self.writer, axis, start, size, position, length if length % size else None)
 
     def along(self, axis: str | None) -> Frame:
-        """The frame of the rows by a head, in which a contraction's result lies."""
-        return Frame(self.context, {**self.sides, axis: self.head(axis, 1)}, self) if axis else self
+        """The frame of the rows by a width, in which a contraction's result lies."""
+        return Frame(self.context, {**self.sides, axis: self.width(axis)}, self) if axis else self
 
     def hoist(self, values: Iterable[Instruction]) -> None:
         """Compute the part of these values that a loop over the columns need not repeat."""
@@ -78,11 +87,23 @@ class Rows(Frame):
             return
         cone = list(post_order(values, lambda value: loops.dependencies(value) if loops.has_columns(value) else ()))
         self.compute_all(value for value in cone if not loops.has_columns(value))
+        self.compute_local_reductions()
         for contraction in (loops.contractions[v] for v in cone if v in loops.contractions and loops.has_columns(v)):
-            depth = self.region.axes.get(contraction.summed, 1)
-            if contraction not in self.held and depth <= summed_at_once(contraction, depth, self.schedule.device):
-                sides = {**self.sides, contraction.summed: self.head(contraction.summed, 1)}
-                self.held[contraction] = self.operand(contraction, contraction.lhs, sides)
+            if contraction.is_held and contraction not in self.held:
+                self.held[contraction] = self.left_blocks(contraction)
+
+    def compute_local_reductions(self) -> None:
+        """Those that the inner dots' operands need, such as a norm's, which no block of a depth can compute alone."""
+        operands = (each.lhs for each in self.schedule.loops.contractions.values() if each.is_inner)
+        cone = post_order(operands, lambda value: value.operands)
+        self.compute_all(value for value in cone if value.opcode == "reduce")
+
+    def left_blocks(self, contraction: Contraction) -> list[Expression]:
+        return [self.left_block(contraction, start) for start in range(0, contraction.length, contraction.block)]
+
+    def left_block(self, contraction: Contraction, start: Expression | int) -> Expression:
+        depth = self.stretch(contraction.summed, 1, start, contraction.block)
+        return self.operand(contraction, contraction.lhs, {**self.sides, contraction.summed: depth})
 
     def operand(self, contraction: Contraction, value: Instruction, sides: dict[str, Side]) -> Expression:
         """A whole tile of an operand that is not made from the block's own values, with zeros for the sum's padding."""
@@ -95,10 +116,20 @@ class Rows(Frame):
     def _expression(self, value: Instruction) -> Expression:
         if value.opcode != "reduce" or self.region.is_partial(value):
             return super()._expression(value)
-        (axis,) = {digit.axis for digit in self.region.removed_digits(value)}  # a head, which the tile holds whole
-        frame = self.along(axis)
-        terms = select(frame.sides[axis].loaded, frame.compute(value.operands[0]), identity(value))
-        return reduce_tile(combiner_of(value), broadcast(terms, frame.shape), 1)
+        (axis,) = {digit.axis for digit in self.region.removed_digits(value)}
+        length = self.region.axes[axis]
+        if length <= WIDEST_BLOCK:
+            return self._local_total(value, axis, 0, padded(length))
+        total = self.writer.variable(value.name, broadcast(identity(value), (ROWS, 1)))
+        with self.writer.loop("step", 0, length, WIDEST_BLOCK // 2) as start:
+            share = self._local_total(value, axis, start, WIDEST_BLOCK // 2)
+            self.writer.assign(total, apply(combiner_of(value), total, share))
+        return total
+
+    def _local_total(self, reduce: Instruction, axis: str, start: Expression | int, size: int) -> Expression:
+        frame = Frame(self.context, {**self.sides, axis: self.stretch(axis, 1, start, size)}, self)
+        terms = select(frame.sides[axis].loaded, frame.compute(reduce.operands[0]), identity(reduce))
+        return reduce_tile(combiner_of(reduce), broadcast(terms, frame.shape), 1)
 
 
 class Block(Frame):
@@ -165,7 +196,7 @@ class Block(Frame):
         elif (loaded := self._right_operands.get((_merely_loaded(contraction.rhs), computed))) is not None:
             rhs = Transpose(loaded.dtype, loaded.shape[::-1], (loaded,))
         else:
-            sides = {COLUMN: columns, contraction.free: self.rows.head(contraction.free, 1)}
+            sides = {COLUMN: columns, contraction.free: self.rows.width(contraction.free)}
             rhs = self.rows.operand(contraction, contraction.rhs, sides)
         return dot(lhs, rhs, computed, total)
 
@@ -184,20 +215,25 @@ class Block(Frame):
         )
 
     def _inner_product(self, contraction: Contraction) -> Expression:
-        rows, axis, computed = self.rows, contraction.summed, contraction.compute_type
-        if contraction in rows.held:
-            rhs = rows.operand(contraction, contraction.rhs, {axis: rows.head(axis, 0), COLUMN: self.columns})
-            if (loaded := _merely_loaded(contraction.rhs)) is not None:  # its padding columns are zeros too
-                self._right_operands[loaded, computed] = rhs
-            return dot(rows.held[contraction], rhs, computed)
-        depth = self.region.axes[axis]
-        step = summed_at_once(contraction, depth, self.schedule.device)
-        total = self.writer.variable("scores", broadcast(constant(0.0, "f32"), self.shape))
-        with self.writer.loop("step", 0, depth, step) as start:
-            lhs = rows.operand(contraction, contraction.lhs, {**rows.sides, axis: rows.head(axis, 1, start, step)})
-            sides = {axis: rows.head(axis, 0, start, step), COLUMN: self.columns}
-            self.writer.assign(total, dot(lhs, rows.operand(contraction, contraction.rhs, sides), computed, total))
-        return total
+        rows = self.rows
+        computed = contraction.compute_type
+        if not contraction.is_held:
+            total = self.writer.variable("scores", broadcast(constant(0.0, "f32"), self.shape))
+            with self.writer.loop("step", 0, contraction.length, contraction.block) as start:
+                lhs = rows.left_block(contraction, start)
+                self.writer.assign(total, dot(lhs, self._right_block(contraction, start), computed, total))
+            return total
+        earlier: list[Expression] = []  # the sum of the blocks so far, once there is one
+        for number, lhs in enumerate(rows.held.get(contraction) or rows.left_blocks(contraction)):
+            rhs = self._right_block(contraction, number * contraction.block)
+            earlier = [dot(lhs, rhs, computed, *(self.writer.define("scores", each) for each in earlier))]
+        if contraction.blocks == 1 and (loaded := _merely_loaded(contraction.rhs)) is not None:
+            self._right_operands[loaded, computed] = rhs  # its padding columns are zeros too
+        return earlier[0]
+
+    def _right_block(self, contraction: Contraction, start: Expression | int) -> Expression:
+        depth = self.rows.stretch(contraction.summed, 0, start, contraction.block)
+        return self.rows.operand(contraction, contraction.rhs, {contraction.summed: depth, COLUMN: self.columns})
 
 
 def _merely_loaded(value: Instruction) -> Instruction | None:

@@ -50,6 +50,7 @@ class Context:
     buffers: Mapping[Instruction, Buffer]  # of parameters and results; for a partial reduction, of its partial results
     coarse: frozenset[Instruction]  # the values that may take a fast exponential or division
     first_row: Expression  # has the digits that all the program's rows share
+    is_first_block: Expression  # of a width that programs divide; it stores what they all compute
     step: Expression = field(default_factory=lambda: lifted(0))  # the index along the step axis
 
 
@@ -134,6 +135,8 @@ class Frame:
 
     def store(self, buffer: Buffer, digits: Digits, value: Expression, mask: Expression = TRUE) -> None:
         mask &= all_of(side.stored for side in self.sides.values())
+        if (divided := self.schedule.loops.divided) and divided.free not in self.sides:
+            mask &= self.context.is_first_block
         self.writer.store(buffer, self.linear_index(digits), value, mask)
 
     def store_result(self, result: Instruction, mask: Expression = TRUE) -> None:

@@ -21,8 +21,9 @@ from fusion.kernel.expressions import (
 )
 from fusion.kernel.frame import Side
 from fusion.kernel.writer import Writer
-from fusion.region.axes import Digits
+from fusion.region.axes import STEP, Digits
 from fusion.schedule.schedule import Schedule
+from fusion.schedule.tiling import ceil_div
 
 
 class Place:
@@ -37,13 +38,15 @@ class Place:
         tiling, windows, program = schedule.tiling, schedule.windows, ProgramId(INDEX, (), ())
         number = writer.define("program", convert(program, WIDE_INDEX) if tiling.wide_offsets else program)
         tiles = _blocks(schedule.tiled_rows, ROWS * tiling.row_steps)
-        across = (windows.bundles, _blocks(windows.columns, WIDTH)) if windows else (1, 1)
+        across = (windows.bundles, _blocks(windows.columns, WIDTH)) if windows else (1, schedule.loops.width_blocks)
         group, tile, part, bundle, block = coordinates(number, [schedule.loops.rows.groups, tiles, parts, *across])
         # Under a causal mask the last queries and the first keys have the most work, so they start first.
         loops_over_queries = any(schedule.loops.has_columns(g.value) for mask in schedule.masks for g in mask.guards)
         self.tile = writer.define("tile", tiles - 1 - tile if schedule.masks and not loops_over_queries else tile)
         self.part, self.bundle = writer.define("part", part), writer.define("bundle", bundle)
-        self.first_feature = block * WIDTH
+        divided = schedule.loops.divided
+        self.first_feature = block * (divided.block if divided else WIDTH)
+        self.is_first_block = apply("EQ", block, 0) if divided else TRUE
         self.first_row = writer.define("first_row", _placed(group, schedule.loops.rows.shared))
 
     def positions(self, step: Operand = 0) -> Side:
@@ -65,10 +68,19 @@ class Place:
     def columns(self) -> tuple[Expression, Expression]:
         """Where the program's stretch of the columns starts and stops."""
         length, size = self._schedule.length, self._schedule.part_length
-        if self.parts == 1:
+        if self.parts == 1 or self._schedule.tiling.divides_steps:
             return lifted(0), lifted(length)
         first = self._writer.define("first", self.part * size)
         return first, self._writer.define("last", apply("minimum", first + size, length))
+
+    def steps(self) -> tuple[Operand, Operand]:
+        """Where the program's stretch of a tile sum's steps starts and stops."""
+        length = self._schedule.region.axes.get(STEP, 1)
+        if not self._schedule.tiling.divides_steps:
+            return 0, length
+        size = ceil_div(length, self.parts)
+        first = self._writer.define("first_step", self.part * size)
+        return first, self._writer.define("last_step", apply("minimum", first + size, length))
 
 
 def coordinates(index: Expression, sizes: Sequence[Size]) -> list[Expression]:

@@ -62,7 +62,7 @@ class _Lowering:
         self._stored: list[Instruction] = []
         self._finishers: list[_Lowering] = []
         for result, buffer in zip(body.results, results, strict=True):
-            if reduce := self._loops.partial_reduction(result):
+            if reduce := schedule.partial_reduction(result):
                 finisher = schedule.finishers[result]
                 partials = Buffer(names.fresh(reduce.name, "_partials_ptr"), finisher.region.body.parameters[0].shape)
                 self._finishers.append(_Lowering("finish", finisher, (partials,), (buffer,), names))
@@ -72,7 +72,9 @@ class _Lowering:
 
     def launches(self) -> list[Launch]:
         write = {Kind.RESIDENT: self._resident, Kind.STREAMED: self._streamed, Kind.SPLIT: self._split}
-        own = self._tiles() if self._loops.stores_tiles else write[self._schedule.kind]()
+        has_steps = any(sweep.tile_sums for sweep in self._loops.sweeps)
+        stores_zeros = bool(self._schedule.masks) and self._loops.only_stores  # in the blocks that it skips
+        own = self._tiles() if has_steps or stores_zeros else write[self._schedule.kind]()
         if alternative := self._schedule.alternative:
             other = copy.copy(self)
             other._schedule, other._loops, other._names = alternative, alternative.loops, Identifiers()
@@ -97,6 +99,7 @@ class _Lowering:
             block.values = rows.values
             with writer.phase("Start every load from memory before the first barrier."):
                 block.compute_all(self._loops.row_loads)
+            rows.compute_local_reductions()
             unfinished: dict[Instruction, Expression] = {}  # totals whose initial value may not be known yet
             for number, sweep in enumerate(self._loops.sweeps, 1):
                 with writer.phase(f"Sweep {number} of {len(self._loops.sweeps)}, in registers: {sweep.purpose}."):
@@ -153,7 +156,9 @@ class _Lowering:
     def _begin(self, parts: int) -> tuple[Context, Place]:
         writer = Writer()
         place = Place(self._schedule, writer, parts)
-        return Context(self._schedule, writer, self._buffers, self._coarse, place.first_row), place
+        return Context(
+            self._schedule, writer, self._buffers, self._coarse, place.first_row, place.is_first_block
+        ), place
 
     def _store_row_results(self, rows: Rows, mask: Expression = TRUE) -> None:
         """The results that have no columns: statistics, and the heads that contractions leave."""
@@ -171,7 +176,7 @@ class _Lowering:
 
     def _launch(self, context: Context, parts: int) -> Launch:
         schedule, body = self._schedule, with_round_trips_joined(context.writer.finished())
-        tiles = schedule.tiles if parts == schedule.tiling.parts else schedule.tiles[:1]  # merging has no loop to tune
+        tiles = schedule.tiles if parts == schedule.tiling.parts else (schedule.merging_tile,)
         names_stages = not self._loops.contractions and any(tile.stages > 1 for tile in tiles)
         if not self._loops.contractions:  # the operands of those are placed with an eye on registers
             body = with_invariant_loads_hoisted(body)
@@ -182,7 +187,8 @@ class _Lowering:
         outputs = {statement.buffer: None for statement in walk(body) if isinstance(statement, Store)}
         configs = tuple(Config(tile, schedule.programs(tile, parts), names_stages) for tile in tiles)
         name = self._names.fresh(self._label, "_kernel")
-        return Launch(name, tuple(inputs), tuple(outputs), configs, body, shares_rows=parts > 1)
+        shares_rows = parts > 1 or self._loops.width_blocks > 1
+        return Launch(name, tuple(inputs), tuple(outputs), configs, body, shares_rows)
 
 
 def _either(resident: Launch, streamed: Launch, length: int) -> Launch:

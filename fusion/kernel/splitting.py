@@ -46,7 +46,7 @@ def join_parts(rows: Rows, buffers: Mapping[Component, Buffer]) -> Join:
         name, role = component.name
         if component.axis is None:
             return writer.define(name, reduce_tile(combiner, term(all_parts), 1), role)
-        total = writer.variable(name, broadcast(component.empty, (*rows.shape, rows.head_size(component.axis))), role)
+        total = writer.variable(name, broadcast(component.empty, (*rows.shape, rows.width_size(component.axis))), role)
         with writer.loop("number", 0, parts) as number:
             one_part = loaded(Side(writer.variable("part", number), 1), (None, component.axis))
             writer.assign(total, apply(combiner, total, term(one_part)))

@@ -191,7 +191,7 @@ def _as_written(schedule: Schedule, reduction: Reduction, is_exact: bool) -> Acc
 
 
 def _shape(component: Component, rows: Rows, lanes: Size) -> tuple[Size, ...]:
-    return *rows.shape, rows.head_size(component.axis) if component.axis else lanes
+    return *rows.shape, rows.width_size(component.axis) if component.axis else lanes
 
 
 def _started(accumulators: Sequence[Accumulator], rows: Rows) -> dict[Component, Variable]:

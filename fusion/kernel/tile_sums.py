@@ -9,15 +9,17 @@ from fusion.hlo.reducers import combiner_of
 from fusion.kernel.blocks import Block, Rows
 from fusion.kernel.bounds import Bounds
 from fusion.kernel.expressions import COLUMNS, ROWS, anywhere, apply, arange, broadcast, constant
-from fusion.kernel.frame import Context, identity
+from fusion.kernel.frame import Context, all_of, identity
 from fusion.kernel.grid import Place
-from fusion.region.axes import STEP
+from fusion.region.axes import STEP, storage_digits
 
 
 def write_tiles(context: Context, place: Place, results: Sequence[Instruction]) -> None:
     """For each block of the program's columns, add up the steps in registers, and store the tile once."""
-    schedule, writer = context.schedule, context.writer
-    (sweep,), steps = schedule.loops.sweeps, schedule.region.axes.get(STEP, 1)
+    schedule = context.schedule
+    writer = context.writer
+    (sweep,) = schedule.loops.sweeps
+    steps = schedule.region.axes.get(STEP, 1)
     is_ragged = schedule.length % schedule.widest_block > 0
     empty = {reduce: identity(reduce) for reduce in sweep.tile_sums}
     empty |= {value: constant(0, value.shape.dtype) for value in sweep.stores}  # what a mask leaves of a gradient
@@ -26,7 +28,7 @@ def write_tiles(context: Context, place: Place, results: Sequence[Instruction]) 
         writer.loop("start", *place.columns(), COLUMNS) as start,
     ):
         totals = {value: writer.variable(value.name, broadcast(zero, (ROWS, COLUMNS))) for value, zero in empty.items()}
-        with writer.loop("step", 0, steps) if steps > 1 else nullcontext(context.step) as step:
+        with writer.loop("step", *place.steps()) if steps > 1 else nullcontext(context.step) as step:
             rows = Rows(replace(context, step=step), place)
             hidden = Bounds(rows).decide(start + arange(1, 0, rank=1))[0] if schedule.masks else None
             with nullcontext() if hidden is None else writer.when(anywhere(~hidden)):
@@ -40,4 +42,10 @@ def write_tiles(context: Context, place: Place, results: Sequence[Instruction]) 
         block = Block(Rows(context, place), start, is_ragged)
         block.values.update(totals)
         for result in results:
-            block.store_result(result)
+            if schedule.tiling.divides_steps:  # a further launch adds up the parts
+                digits = storage_digits(result.shape, schedule.region.map_of(result))
+                offset = place.part * result.shape.size + block.linear_index(digits)
+                is_real = all_of(side.stored for side in block.sides.values())
+                writer.store(context.buffers[result], offset, totals[result], is_real)
+            else:
+                block.store_result(result)

@@ -1,7 +1,9 @@
 """The edge of a region: what it computes, what it loads, and what leaves it."""
 
-from collections.abc import Collection, Iterable, Sequence
+import heapq
+from collections.abc import Callable, Collection, Iterable, Sequence
 
+from fusion.hlo import opcodes
 from fusion.hlo.builder import Builder
 from fusion.hlo.indexing import slice_text
 from fusion.hlo.ir import Instruction, post_order
@@ -10,39 +12,89 @@ from fusion.hlo.names import Names
 from fusion.hlo.reducers import combiner_of
 from fusion.hlo.shape import Shape
 from fusion.match.candidate import Candidate
-from fusion.match.dataflow import Downstream
-from fusion.match.roles import Roles, Use
-from fusion.region.axes import AxisMap
+from fusion.match.dataflow import Downstream, Users
+from fusion.match.operands import Roles, Use, elementwise_uses
+from fusion.match.storage import must_be_stored
+from fusion.region.axes import AxisMap, after_view
 from fusion.region.moves import depth_of
 from fusion.region.region import Region
+
+_LONGEST_EPILOGUE = 40  # instructions
 
 
 class Boundary:
     """Takes the instructions that a region owns, and gives its loads, its results and at last the `Candidate`.
 
-    An owned instruction is computed in this region and nowhere else. Behind the owned ones, `Roles` decides what is
-    recomputed, such as a view or a mask, and what is loaded. If a region owns `exp(broadcast(x))`, it loads `x`.
+    An owned instruction is computed in this region and nowhere else. Behind the owned ones, `recomputed_from` says what
+    is recomputed, such as a view or a mask, and what is loaded. If a region owns `exp(broadcast(x))`, it loads `x`.
     """
 
-    def __init__(self, rows: int, roles: Roles, later: Iterable[Instruction] = ()) -> None:
-        """`later` are the results of kernels that have to run after this one."""
-        self._rows, self.roles, self.graph = rows, roles, roles.graph
+    def __init__(
+        self,
+        roles: Roles,
+        recomputed_from: Callable[[Use], list[Use] | None],
+        later: Iterable[Instruction] = (),
+        users: Users | None = None,
+    ) -> None:
+        """`later` are the results of kernels that have to run after this one. `users` is as for `Downstream`."""
+        self.roles = roles
+        self.graph = roles.graph
         self.owned: dict[Instruction, AxisMap] = {}
-        self.decided: dict[Use, list[Use] | None] = {}  # the answers of `inputs_of` that overrule the roles
-        self._downstream, self._later = Downstream(self.graph), set(later)
+        self.decided: dict[Use, list[Use] | None] = {}  # the answers of `inputs_of` that overrule `recomputed_from`
+        self._recomputed_from = recomputed_from
+        self._downstream = Downstream(self.graph, users)
+        self._later = set(later)
         for value in later:
             self._downstream.add(value)
 
     def own(self, instruction: Instruction, axis_map: AxisMap, uses: list[Use]) -> None:
-        self.owned[instruction], self.decided[instruction, axis_map] = axis_map, uses
+        self.owned[instruction] = axis_map
+        self.decided[instruction, axis_map] = uses
         self._downstream.add(instruction)
 
-    def disown(self, instruction: Instruction) -> None:
-        del self.decided[instruction, self.owned.pop(instruction)]
+    def own_epilogue(self, contraction: Instruction) -> None:
+        """Own what follows an owned contraction element by element."""
+        position = self.graph.position
+        users = self.graph.users
+        code = [contraction]
+        pending = sorted(position[user] for user in users[contraction] if user in position)
+        while pending and len(code) < _LONGEST_EPILOGUE:
+            user = self.graph.instructions[heapq.heappop(pending)]
+            if user not in self.owned and self._try_to_own(user, next(o for o in user.operands if o in code)):
+                code.append(user)
+                for later in filter(position.__contains__, users[user]):
+                    heapq.heappush(pending, position[later])
+        # XLA's own loops and reductions can do the last steps without storing them.
+        for last in code[:0:-1]:
+            rest = [each for each in code if each is not last]
+            is_loose = not must_be_stored(last, self.graph) and not any(user in code for user in users[last])
+            if is_loose and self._stored_bytes(rest) < self._stored_bytes(code):
+                code = rest
+                del self.decided[last, self.owned.pop(last)]
+
+    def _try_to_own(self, user: Instruction, value: Instruction) -> bool:
+        if user.shape.size != value.shape.size or not self.roles.is_free(user) or user in self.roles.helpers:
+            return False
+        if user.opcode in opcodes.VIEWS and len(self.graph.users[value]) == 1:
+            axis_map = after_view(user, self.owned[value])
+            uses = [(value, self.owned[value])]
+        elif user.opcode in opcodes.ELEMENTWISE and user.shape.dims == value.shape.dims:
+            axis_map = self.owned[value]
+            uses = elementwise_uses(user, axis_map)
+        else:
+            return False
+        if axis_map is None or user in self._later or self.unloadable(uses):
+            return False
+        self.own(user, axis_map, uses)
+        return True
+
+    def _stored_bytes(self, code: list[Instruction]) -> int:
+        graph = self.graph
+        return sum(each.shape.bytes for each in code if each is graph.root or not graph.users[each].keys() <= set(code))
 
     def inputs_of(self, use: Use) -> list[Use] | None:
         """The operands of a use that the region computes, and None for one that it loads."""
-        return self.decided[use] if use in self.decided else self.roles.recomputed_from(*use, self._rows)
+        return self.decided[use] if use in self.decided else self._recomputed_from(use)
 
     def trace(self, uses: Iterable[Use]) -> list[Use]:
         """All that the region computes or loads for these uses, in order."""
@@ -54,12 +106,8 @@ class Boundary:
     def unloadable(self, uses: Iterable[Use]) -> Instruction | None:
         """A value that these uses would load, but that is not there before the kernel runs."""
         for value, _ in self.loads(uses):
-            if (
-                value in self.owned
-                or value in self._later
-                or value in self.roles.helpers
-                or self._downstream.may_contain(value)
-            ):
+            is_ours = value in self.owned or value in self._later or value in self.roles.helpers
+            if is_ours or self._downstream.may_contain(value):
                 return value
         return None
 
@@ -80,7 +128,8 @@ class Boundary:
         covered: dict[Instruction, None] = {}
         in_order = sorted(self.trace(results), key=lambda use: self.graph.position[use[0]])
         # Later edits find instructions by name, so the second copy of a value may not take the name of another.
-        spare_names, named = Names(value.name for value, _ in in_order), set[Instruction]()
+        spare_names = Names(value.name for value, _ in in_order)
+        named: set[Instruction] = set()
         for use in self.trace(in_order):  # a use whose operands were replaced may need a later instruction
             instruction, axis_map = use
             name = spare_names.fresh(instruction.name) if instruction in named else instruction.name
@@ -103,7 +152,8 @@ class Boundary:
                 copy.name = builder.names.fresh(name)
             if read is not None:
                 covered[instruction] = None
-            copies[use], maps[copy.name] = copy, axis_map
+            copies[use] = copy
+            maps[copy.name] = axis_map
         region = Region(builder.build("region", *(copies[result] for result in results)), maps)
         return Candidate(region, tuple(operands), tuple(result.name for result, _ in results), tuple(covered))
 
@@ -115,7 +165,9 @@ def leaving(
 
     Nobody computes the `dropped` instructions, and the regions' loads of `ignored` ones do not count.
     """
-    graph, inside, found = regions[0].graph, set(dropped), set[Instruction]()
+    graph = regions[0].graph
+    inside = set(dropped)
+    found: set[Instruction] = set()
     # The real computation lacks the helpers, and does their work itself if it needs them.
     owned = {value for region in regions for value in region.owned if value not in region.roles.helpers}
     for region in regions:
@@ -133,7 +185,9 @@ def _unrolled(
     reduce: Instruction, operand: Instruction, axis_map: AxisMap, builder: Builder, maps: dict[str, AxisMap]
 ) -> Instruction:
     """A short reduction before the row, as elementwise code on each slice of its operand."""
-    (axis,), dims, total = reduce.dimensions, operand.shape.dims, None
+    (axis,) = reduce.dimensions
+    dims = operand.shape.dims
+    total = None
     for index in range(dims[axis]):
         bounds = [(index, index + 1, 1) if each == axis else (0, size, 1) for each, size in enumerate(dims)]
         shape = Shape(operand.shape.dtype, (*dims[:axis], 1, *dims[axis + 1 :]))

@@ -5,23 +5,22 @@ from dataclasses import dataclass, field
 
 from fusion.hlo.ir import Instruction
 from fusion.match.remarks import Obstacle
-from fusion.region.region import Region
+from fusion.region.editing import Cutout
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Candidate:
+class Candidate(Cutout):
     """A region, and where it lies in the computation that it was cut from.
 
     For `y = softmax(x)`, the operands are `("x",)`, the results are `("y",)`, and everything between is covered.
     """
 
-    region: Region
-    operands: tuple[str, ...]  # one for each parameter of the body
-    results: tuple[str, ...]  # the instructions whose values the body returns
     covered: tuple[Instruction, ...]
-    not_attention: Obstacle | None = None  # why a softmax between two dots did not take them in
-    is_backward: bool = False  # whether it is one of the kernels of attention's backward pass
+    must_win: bool = False  # whether it takes dots from the library, and so needs a clear gain at any size
     is_trimmed: bool = False  # whether it leaves to XLA some results that a kernel could compute
+    is_attention: bool = False
+    is_backward: bool = False  # whether it is one of the kernels of attention's backward pass
+    not_attention: Obstacle | None = None  # why a softmax between two dots did not take them in
     # The results that the computation does not have, each with an instruction there that has the same dimensions.
     new_values: Mapping[str, str] = field(default_factory=dict)
 

@@ -1,159 +1,159 @@
-"""Cutting a grown region out: which members stay, and which values leave it."""
+"""The cut: dealing a chain's exits out to kernels. Each kernel recomputes the full values that its exits need."""
 
-from collections.abc import Iterator
-from itertools import islice
+import math
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
 
-from fusion.hlo import opcodes, reducers
-from fusion.hlo.ir import Instruction, past_converts, post_order
-from fusion.match.boundary import Boundary
-from fusion.match.builder import RegionBuilder
-from fusion.match.candidate import Candidate
-from fusion.match.roles import Roles, Use
+from fusion.hlo import reducers
+from fusion.hlo.ir import Instruction, post_order
+from fusion.match.boundary import Boundary, leaving
+from fusion.match.cluster import Cluster
+from fusion.match.dataflow import Downstream
+from fusion.match.identities.group_sums import chain_to_sum
+from fusion.match.operands import Use
+from fusion.region.axes import COLUMN, PLANE, ROW, Digit, Digits, flatten, partition
 
-_MOST_REDONE_OUTSIDE = 10  # instructions, for one value
-_MOST_FOLLOWED = 60
+Fits = Callable[[Sequence[int]], bool]  # whether one kernel can hold the results of outer dots with these widths
 
 
-class Cut:
-    """Takes a grown region, and gives the values that should leave it and the `Candidate` that computes them.
+@dataclass(eq=False)
+class Exit:
+    """A reduction or an outer dot of a full value, or a full value that outside code reads.
 
-    If later code reads a norm's centred input too, the kernel returns only the mean, and XLA subtracts it again.
+    In attention's gradient, dQ has the columns for its loop, needs both inner dots, and reads three statistics.
     """
 
-    def __init__(self, builder: RegionBuilder, roles: Roles) -> None:
-        self._builder, self._roles, self._graph = builder, roles, roles.graph
-        self._space = builder.space
-        self._in_order = sorted(builder.members, key=self._graph.position.__getitem__)
-        self.after_reduction: set[Instruction] = set()
-        for instruction in self._in_order:
-            if any(s.opcode == "reduce" or s in self.after_reduction for s in self._inner_sources(instruction)):
-                self.after_reduction.add(instruction)
-        # A sibling that has nothing to do with any reduction is better off in XLA's loops.
-        wanted = [i for i in self._in_order if i.opcode == "reduce" or i in self.after_reduction]
-        self._members = set(post_order(wanted, self._inner_sources))
-        self._boundary = Boundary(self._space.rows, roles)
-        for member in filter(self._members.__contains__, self._in_order):
-            if builder.members[member].is_copy:
-                self._boundary.decided[self._use(member)] = builder.members[member].uses
-            else:
-                self._boundary.own(*self._use(member), builder.members[member].uses)
+    value: Instruction
+    chain: list[Use]  # the exit, and then the way to a sum that joins its own, if there is one
+    loop: Digits | None = None  # what it sums over in a loop; None for a store, and for a sum that needs no loop
+    dots: set[Instruction] = field(default_factory=set)  # the inner dots that it needs
+    statistics: set[Instruction] = field(default_factory=set)  # those that its own kernel could hand to it
+    loads: dict[Instruction, None] = field(default_factory=dict)
+    awaited: set[Instruction] = field(default_factory=set)  # the exits on which those loads may depend
 
-    @property
-    def has_diamond(self) -> bool:
-        return any(self._is_full(instruction) for instruction in self.after_reduction)
 
-    def results(self) -> list[Instruction]:
-        """The members that the rest of the computation reads."""
-        members = [instruction for instruction in self._in_order if instruction in self._members]
-        leaving = {value for value, _ in self._boundary.results()}
-        intermediates = {source for member in members for source in self._inner_sources(member)}
-        under_extremum = set(post_order(filter(_is_extremum, members), self._inner_sources))
-        results: dict[Instruction, None] = {}
-        for member in members:
-            if member in leaving:
-                instead = None
-                if member in intermediates:
-                    instead = self._redone_from(member, results, under_extremum, member.shape.bytes)
-                elif self._only_feeds_loops(member):  # it would be computed just to be written and read back
-                    instead = self._redone_from(member, results, under_extremum, 2 * member.shape.bytes)
-                results |= dict.fromkeys([member] if instead is None else instead)
-        return sorted(results, key=self._graph.position.__getitem__)
+Kernel = list[Exit]
 
-    def trimmed(self, results: list[Instruction]) -> Iterator[list[Instruction]]:
-        """Smaller choices of results, which leave more for XLA to redo in the loops that read them.
 
-        First go the full-size results that nothing else stores, and then the others, so that only statistics remain.
-        """
-        under_extremum = set(post_order(filter(_is_extremum, self._members), self._inner_sources))
-        kept = {member for member in self._members if not self._is_full(member) or member in under_extremum}
+def cut(cluster: Cluster, dropped: Collection[Instruction], fits: Fits) -> list[Kernel]:
+    """The kernels, in an order in which they can run. `dropped` are the instructions of terms that are zero.
 
-        def without_all_but(stored: set[Instruction]) -> list[Instruction]:
-            cone = post_order(results, lambda member: [] if member in stored else self._inner_sources(member))
-            return sorted(stored.intersection(cone), key=self._graph.position.__getitem__)
+    Attention's gradient has three: the max, the sum and O; the backward statistic and dQ; dK and dV.
+    """
+    exits = {value: _described(value, cluster) for value in _exits(cluster, dropped)}
+    for value in exits:
+        _note_waits_for(value, exits.values(), cluster)
+    kernel_of = {value: [each] for value, each in exits.items()}
 
-        seen = [results]
-        for fewer in map(without_all_but, (kept.union(filter(self._roles.must_be_stored, results)), kept)):
-            computed = self.after_reduction.intersection(post_order(fewer, self._inner_sources))
-            has_gain = any(map(self._is_full, computed)) or sum(member.opcode == "reduce" for member in fewer) > 1
-            if has_gain and fewer not in seen and all(map(self._can_leave, fewer)):
-                seen.append(fewer)
-                yield fewer
+    def earlier(kernel: Kernel) -> list[Instruction]:
+        """The exits of other kernels that it reads."""
+        needed = set[Instruction]().union(*(each.statistics | each.awaited for each in kernel))
+        return [value for value, each in exits.items() if value in needed and each not in kernel]
 
-    def _can_leave(self, member: Instruction) -> bool:
-        return member in self._boundary.owned and member not in self._roles.helpers
+    def makes_a_cycle(kernel: Kernel) -> bool:
+        own = {each.value for each in kernel}
+        before = post_order(earlier(kernel), lambda value: () if value in own else earlier(kernel_of[value]))
+        return any(each.awaited & own for each in kernel) or not own.isdisjoint(before)
 
-    def candidate(self, results: list[Instruction]) -> Candidate:
-        return self._boundary.candidate([self._use(result) for result in results])
+    kernels: list[Kernel] = []
+    for each in exits.values():
+        suitable = (kernel for kernel in kernels if _suits(each, kernel, cluster, fits))
+        if host := next((kernel for kernel in suitable if not makes_a_cycle([*kernel, each])), None):
+            host.append(each)
+            kernel_of[each.value] = host
+        else:
+            kernels.append(kernel_of[each.value])
+    firsts = sorted((kernel[0].value for kernel in kernels), key=cluster.keeps_columns)
+    in_order = post_order(firsts, lambda first: [kernel_of[value][0].value for value in earlier(kernel_of[first])])
+    return [kernel_of[first] for first in in_order]
 
-    def _only_feeds_loops(self, value: Instruction) -> bool:
-        """Whether its users could all have joined a region, only not this one."""
-        users = self._graph.users
-        readers = post_order([value], lambda i: users[i] if i is value or self._roles.is_recomputed(i) else ())
-        return all(
-            i.shape.size <= value.shape.size
-            and i.opcode not in opcodes.PRODUCTS | opcodes.MOVES
-            and not self._roles.obstacle(i)
-            for i in readers
-        )
 
-    def _redone_from(
-        self, value: Instruction, results: dict[Instruction, None], under_extremum: set[Instruction], most_bytes: int
-    ) -> list[Instruction] | None:
-        """The row statistics from which later loops can redo `value`, if that beats storing it."""
-        if not self._is_full(value) or self._roles.must_be_stored(value):
-            return None
-
-        def is_redone(instruction: Instruction) -> bool:
-            return instruction in self._members and self._is_full(instruction) and instruction not in results
-
-        cone = list(post_order([value], lambda i: self._sources(i) if is_redone(i) else []))
-        redone = [instruction for instruction in cone if is_redone(instruction)]
-        read = [instruction for instruction in cone if not is_redone(instruction)]
-        # XLA may round a redone product differently, and a value must stay equal to itself inside its own max.
-        is_under_extremum = not under_extremum.isdisjoint(redone)
-        if len(redone) > _MOST_REDONE_OUTSIDE or (is_under_extremum and self._meets_a_statistic(value)):
-            return None
-        if sum(i.shape.bytes for i in read if i.shape.size == value.shape.size) > most_bytes:
-            return None
-        return [instruction for instruction in read if instruction in self._boundary.owned]
-
-    def _meets_a_statistic(self, value: Instruction) -> bool:
-        """Whether code outside the region may combine it, element by element, with one of the region's reductions."""
-        if value in self.after_reduction:
-            return True
-        found = [value]
-        for each in found:
-            origins = (past_converts(operand) for operand in each.operands if operand.shape.size == value.shape.size)
-            if len(found) > _MOST_FOLLOWED or any(self._follows_a_reduction(origin) for origin in origins):
-                return True
-            users = (user for user in self._graph.users[each] if user not in self._members and user not in found)
-            found += [user for user in users if user.opcode in opcodes.ELEMENTWISE or user.opcode in opcodes.VIEWS]
+def _suits(new: Exit, kernel: Kernel, cluster: Cluster, fits: Fits) -> bool:
+    """Whether they have the same loop and something to share, and the kernel has room."""
+    dots = set[Instruction]().union(*(each.dots for each in kernel))
+    if new.loop != kernel[0].loop or (new.dots and dots.isdisjoint(new.dots)):
         return False
-
-    def _follows_a_reduction(self, value: Instruction) -> bool:
-        """Whether it is a statistic of this region, or row code that is made from one outside it."""
-        if value.shape.size > self._space.rows:
-            return False
-        cone = post_order(
-            [value],
-            lambda each: (
-                () if each.opcode == "reduce" else [o for o in each.operands if o.shape.size == value.shape.size]
-            ),
-        )
-        return any(each.opcode == "reduce" and each in self._members for each in islice(cone, _MOST_FOLLOWED))
-
-    def _use(self, member: Instruction) -> Use:
-        return member, self._builder.members[member].axis_map
-
-    def _is_full(self, member: Instruction) -> bool:
-        return self._space.is_full(self._builder.members[member].axis_map)
-
-    def _sources(self, member: Instruction) -> list[Instruction]:
-        return [source for source, _ in self._builder.members[member].sources]
-
-    def _inner_sources(self, member: Instruction) -> list[Instruction]:
-        return [source for source in self._sources(member) if source in self._builder.members]
+    if not new.statistics.isdisjoint(each.value for each in kernel) and not new.dots <= dots:
+        return False  # it would compute the further dots in a sweep of their own anyway
+    widths = [_width(each.chain[0]) for each in (*kernel, new) if each.value in cluster.outer]
+    if new.value.opcode == "reduce" and cluster.keeps_columns(new.value):
+        return bool(widths)  # only an outer dot makes sure that the kernel loops over exactly these rows
+    is_alone = new.loop is None and kernel[0].value.opcode == "reduce"
+    return not is_alone and fits(widths)
 
 
-def _is_extremum(instruction: Instruction) -> bool:
-    return instruction.opcode == "reduce" and reducers.combiner(instruction) in ("maximum", "minimum")
+def _exits(cluster: Cluster, dropped: Collection[Instruction]) -> list[Instruction]:
+    """In program order, but the sums over rows and the stores last, since they only join what suits them."""
+    whole = Boundary(cluster.roles, cluster.inputs_of)
+    for member in cluster.members:
+        if member not in dropped:
+            whole.own(*cluster.use_of(member), cluster.uses_of(member))
+    stores = leaving([whole], dropped).intersection(whole.owned, cluster.full)
+    if not cluster.starts_at_dots:  # XLA can redo these, unless it might round another way than a max did
+        has_extrema = any(reducers.combiner(each) in ("maximum", "minimum") for each in cluster.statistics)
+        stores.intersection_update(cluster.after_statistics if has_extrema else ())
+    reductions = [value for value in whole.owned if value.opcode == "reduce" or value in cluster.outer]
+
+    def rank(value: Instruction) -> tuple[bool, int]:
+        return value not in cluster.outer and cluster.keeps_columns(value), cluster.graph.position[value]
+
+    return sorted([*reductions, *stores], key=rank)
+
+
+def _described(value: Instruction, cluster: Cluster) -> Exit:
+    found = Exit(value, chain_to_sum(value, cluster) if value in cluster.outer else [cluster.use_of(value)])
+    found.loop = _loop(found, cluster)
+    of_dots: list[Use] = []  # operands with a depth or a width, which no kernel computes from its own statistics
+
+    def inputs_of(use: Use) -> list[Use]:
+        instruction = use[0]
+        inputs = cluster.inputs_of(use)
+        if inputs is None or (instruction is not value and cluster.is_member(use) and cluster.is_terminal(instruction)):
+            found.loads[instruction] = None
+        elif instruction.opcode == "dot":
+            is_inner = instruction in cluster.inner
+            found.dots.update([instruction] if is_inner else [])
+            full = [] if is_inner else [cluster.weights[instruction]]
+            of_dots.extend(each for each in inputs if each not in full)
+            return full
+        elif instruction is not value and instruction in cluster.statistics:
+            found.statistics.add(instruction)
+        else:
+            return inputs
+        return []
+
+    list(post_order([cluster.use_of(value)], inputs_of))
+    for use in post_order(of_dots, lambda each: cluster.recomputed_from(each) or []):
+        if cluster.recomputed_from(use) is None:
+            found.loads[use[0]] = None
+    return found
+
+
+def _loop(found: Exit, cluster: Cluster) -> Digits | None:
+    """A loop over rows can take only those that read the same operands of the inner dots."""
+    if not cluster.keeps_columns(found.value):
+        return (Digit(COLUMN, cluster.space.columns),)
+    if found.value in cluster.full:
+        return None
+    queries = partition((Digit(ROW, cluster.space.rows),), cluster.key_digits)[1]
+    looped = partition(summed_rows(found, cluster), cluster.key_digits)[1]
+    return looped if found.value in cluster.outer or (looped and looped == queries) else None
+
+
+def summed_rows(found: Exit, cluster: Cluster) -> Digits:
+    return partition((Digit(ROW, cluster.space.rows),), flatten(found.chain[-1][1]))[1]
+
+
+def _note_waits_for(value: Instruction, exits: Collection[Exit], cluster: Cluster) -> None:
+    after = Downstream(cluster.graph, cluster.waiting_for)
+    after.add(value)
+    late = {value}
+    for each in exits:
+        if each.value is not value and late.isdisjoint(each.loads):
+            late.update(filter(None, [next(filter(after.may_contain, each.loads), None)]))
+        if each.value is not value and not late.isdisjoint(each.loads):
+            each.awaited.add(value)
+
+
+def _width(outer: Use) -> int:
+    return math.prod(digit.size for digit in flatten(outer[1]) if digit.axis not in PLANE)

@@ -1,7 +1,7 @@
 """The dependences of a computation, with each finished region contracted to one node."""
 
 import heapq
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from itertools import count
 
@@ -13,6 +13,8 @@ from fusion.hlo.shape import Shape
 # that lies thousands of instructions away out of a forward kernel.
 _SEARCH_LIMIT = 300
 
+Users = Callable[[Instruction], Iterable[Instruction]]
+
 
 class Dataflow:
     """Takes a computation, and gives each instruction's users, position and depth as regions are committed.
@@ -21,7 +23,8 @@ class Dataflow:
     """
 
     def __init__(self, computation: Computation) -> None:
-        self.root, self.instructions = computation.root, computation.instructions
+        self.root = computation.root
+        self.instructions = computation.instructions
         self.position = {instruction: index for index, instruction in enumerate(computation.instructions)}
         self.claimed: set[Instruction] = set()  # results of finished regions
         self.users: dict[Instruction, dict[Instruction, None]] = {i: {} for i in computation.instructions}
@@ -84,14 +87,16 @@ class Dataflow:
 class Downstream:
     """What depends on a growing set of instructions, explored only as deep as the questions go."""
 
-    def __init__(self, graph: Dataflow) -> None:
+    def __init__(self, graph: Dataflow, users: Users | None = None) -> None:
+        """`users` replaces the graph's own, where some of them will not wait for what they read."""
         self._graph = graph
+        self._users = users or graph.users.__getitem__
         self._reached: set[Instruction] = set()
         self._frontier: list[tuple[int, int, Instruction]] = []
         self._ties = count()
 
     def add(self, source: Instruction) -> None:
-        for user in self._graph.users[source]:
+        for user in self._users(source):
             if user not in self._reached:
                 self._reached.add(user)
                 heapq.heappush(self._frontier, (self._graph.depth[user], next(self._ties), user))

@@ -5,19 +5,25 @@ from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple
 
+from fusion.hlo import opcodes
 from fusion.hlo.ir import Computation, Instruction
-from fusion.match.attention import match_attention
-from fusion.match.builder import RegionBuilder
+from fusion.match.boundary import Boundary
 from fusion.match.candidate import Candidate, Proposal, is_reduction
-from fusion.match.convolutions import match_convolution
+from fusion.match.chain import Chain
+from fusion.match.cluster import Cluster
+from fusion.match.contractions import DotPlacer, convolution_map, convolution_uses
 from fusion.match.crops import with_crops
-from fusion.match.cut import Cut
+from fusion.match.cut import Fits
 from fusion.match.dataflow import Dataflow
-from fusion.match.diamonds import NO_DIAMOND, DiamondFinder
+from fusion.match.grow import MayPay, Reach, grow
+from fusion.match.labels import has_a_softmax, is_attention
+from fusion.match.operands import Roles
 from fusion.match.padding import with_pad
 from fusion.match.remarks import Obstacle, RemarkCode, axis_mismatch
-from fusion.match.roles import Roles
+from fusion.match.results import Results
+from fusion.match.seeds import NO_DIAMOND, DiamondFinder, Seed, dot_seeds
 from fusion.passes.restate import restate
+from fusion.region.axes import ROW, extent
 from fusion.target.support import Predicate
 
 
@@ -37,6 +43,16 @@ class Scope(NamedTuple):
 DEFAULT_SCOPE = Scope()
 
 
+class Limits(NamedTuple):
+    """What the planner knows of schedules and of time, so that the matcher does not propose what is hopeless."""
+
+    fits: Fits = lambda widths: True
+    may_pay: MayPay = lambda dot, array: True
+
+
+NO_LIMITS = Limits()
+
+
 class Matcher:
     """Takes a computation, and proposes regions that hold only what `is_supported` accepts. It decides nothing.
 
@@ -47,35 +63,40 @@ class Matcher:
                 break
     """
 
-    def __init__(self, computation: Computation, is_supported: Predicate, scope: Scope = DEFAULT_SCOPE) -> None:
+    def __init__(
+        self,
+        computation: Computation,
+        is_supported: Predicate,
+        scope: Scope = DEFAULT_SCOPE,
+        limits: Limits = NO_LIMITS,
+    ) -> None:
         self._originals = {instruction.name: instruction for instruction in computation.instructions}
         restated, helpers = restate(computation, is_supported)
-        self._restated = {instruction.name: instruction for instruction in restated.instructions}
-        self._graph, self._scope = Dataflow(restated), scope
+        self._graph = Dataflow(restated)
+        self._restated = self._graph.named
+        self._scope = scope
+        self._limits = limits
         self._roles = Roles(restated, self._graph, helpers, is_supported)
         self._diamonds = DiamondFinder(restated, self._roles)
+        self._tried: set[tuple[Instruction, Instruction]] = set()  # each dot that a chain has had, with its full array
 
-    def seeds(self) -> Iterator[Instruction]:
-        """The reductions and convolutions that no commit has taken by the time that their turn comes."""
-        # The largest first, so that a small diamond does not take the row arithmetic that a large one needs.
-        # Convolutions last, so that an epilogue takes nothing from a norm.
-        seeds = {
-            seed: start
-            for seed in filter(self._scope.accounts_for, self._originals.values())
-            if (start := self._start(seed))
-        }
-        for seed in sorted(
-            seeds, key=lambda seed: -seeds[seed].operands[0].shape.size if seed.opcode == "reduce" else 1
-        ):
-            if seeds[seed] not in self._graph.claimed and self._graph.is_live(seeds[seed]):
+    def seeds(self) -> Iterator[Seed]:
+        """Those that no commit has taken by the time that their turn comes."""
+        seeds = (seed for instruction in self._originals.values() for seed in self._seeds_of(instruction))
+        for seed in sorted(seeds, key=lambda seed: seed.rank):
+            is_new = (seed.start, seed.array) not in self._tried
+            if is_new and seed.start not in self._graph.claimed and self._graph.is_live(seed.start):
                 yield seed
 
-    def proposals(self, seed: Instruction) -> Iterator[Proposal | Obstacle]:
-        """The ways to fuse a seed, best first, or the one obstacle that prevents them all."""
-        start = self._start(seed)
-        assert start
-        for found in self._around(start):
-            yield found if isinstance(found, Obstacle) else tuple(map(self._as_written, found))
+    def proposals(self, seed: Seed) -> Iterator[Proposal | Obstacle]:
+        """The ways to fuse a seed, the farthest reach first, or what prevents them."""
+        found: Iterator[Proposal | Obstacle]
+        if seed.start.opcode == "convolution":
+            found = iter([self._roles.obstacle(seed.start) or (self._with_epilogue(seed.start),)])
+        else:
+            found = self._around_a_diamond(seed) if seed.start.opcode == "reduce" else self._around_a_dot(seed)
+        for each in found:
+            yield each if isinstance(each, Obstacle) else tuple(map(self._as_written, each))
 
     def commit(self, proposal: Proposal) -> None:
         for candidate in proposal:
@@ -84,35 +105,94 @@ class Matcher:
             operands, results = (map(self._restated.__getitem__, each) for each in names)
             self._graph.contract(operands, results)
 
-    def _start(self, seed: Instruction) -> Instruction | None:
-        """What a seed has become in the restated computation: itself, or the reduction that it now only finishes."""
-        restated = self._restated.get(seed.name)
-        nearby = (restated, *filter(self._roles.helpers.__contains__, restated.operands)) if restated else ()
-        return next((each for each in nearby if each.opcode == seed.opcode), None)
-
-    def _around(self, seed: Instruction) -> Iterator[Proposal | Obstacle]:
-        roles = self._roles
-        if seed.opcode == "convolution":
-            yield roles.obstacle(seed) or (match_convolution(seed, roles),)
+    def _seeds_of(self, instruction: Instruction) -> Iterator[Seed]:
+        is_dot = instruction.opcode == "dot" and self._scope.attention
+        if not is_dot and not self._scope.accounts_for(instruction):
             return
-        if isinstance(way_back := self._diamonds.way_back(seed), Obstacle):
+        # Restated, it is itself, or only finishes a reduction.
+        restated = self._restated.get(instruction.name)
+        nearby = (restated, *filter(self._roles.helpers.__contains__, restated.operands)) if restated else ()
+        start = next((each for each in nearby if each.opcode == instruction.opcode), None)
+        if start and start.opcode == "reduce":
+            yield Seed(instruction, start, start.operands[0], start.dimensions)
+        elif start and not is_dot:
+            yield Seed(instruction, start, start, ())
+        elif start and not self._roles.obstacle(start):
+            yield from dot_seeds(instruction, start, self._diamonds, self._limits.may_pay)
+
+    def _around_a_diamond(self, seed: Seed) -> Iterator[Proposal | Obstacle]:
+        if isinstance(way_back := self._diamonds.way_back(seed.start), Obstacle):
             yield way_back
             return
-        builder = RegionBuilder(seed, roles)
-        cut = Cut(builder, roles)
-        if not cut.has_diamond or not (results := cut.results()):
-            yield _first_obstacle(way_back, builder, roles)
+        rows = grow(seed, Reach.ROWS, self._roles, self._limits.may_pay)
+        results = Results(rows)
+        if not results.has_diamond or not results.best():
+            yield _first_obstacle(way_back, rows)
             return
-        attention = match_attention(builder, roles) if self._scope.attention else None
-        if isinstance(attention, tuple):
-            yield attention
-        for chosen in chain([results], cut.trimmed(results)):
-            rows = replace(cut.candidate(chosen), not_attention=attention if isinstance(attention, Obstacle) else None)
-            if helper := next((each for each in map(self._restated.get, rows.operands) if each in roles.helpers), None):
+        remark = None
+        # A softmax costs XLA so many passes that no dot is too deep to try.
+        may_pay = NO_LIMITS.may_pay if has_a_softmax(rows) else self._limits.may_pay
+        if self._scope.attention and any(may_pay(*each) for each in DotPlacer(rows).nearby()):
+            proposal, remark = self._chain(seed, may_pay)
+            if isinstance(proposal, tuple):
+                yield proposal
+            yield from self._with_inner_dots(seed, remark)
+        for each in self._choices(results):
+            yield each if isinstance(each, Obstacle) else (replace(each, not_attention=remark),)
+
+    def _around_a_dot(self, seed: Seed) -> Iterator[Proposal | Obstacle]:
+        if proposal := self._chain(seed, self._limits.may_pay)[0]:
+            yield proposal
+        if seed.array is seed.start:
+            yield from self._with_inner_dots(seed, None)
+
+    def _with_epilogue(self, convolution: Instruction) -> Candidate:
+        axis_map = convolution_map(convolution)
+        uses = convolution_uses(convolution, axis_map)
+        boundary = Boundary(self._roles, lambda use: self._roles.recomputed_from(*use, extent(axis_map, ROW)))
+        boundary.decided |= dict.fromkeys(uses)
+        boundary.own(convolution, axis_map, uses)
+        boundary.own_epilogue(convolution)
+        return boundary.candidate(boundary.results())
+
+    def _chain(self, seed: Seed, may_pay: MayPay) -> tuple[Proposal | Obstacle | None, Obstacle | None]:
+        """The proposal, unless one kernel with inner dots would do; and what keeps attention from being whole."""
+        cluster = grow(seed, Reach.CHAIN, self._roles, may_pay)
+        refused = cluster.refused_inner + cluster.refused_outer
+        remark = cluster.obstacles[refused[0]] if refused and is_attention(cluster) else None
+        # Without outer dots, a diamond is better off as one kernel.
+        if seed.start not in cluster.members or (not cluster.outer and seed.start.opcode == "reduce"):
+            return None, remark
+        self._tried.update((dot, cluster.weights[dot][0]) for dot in cluster.outer)
+        self._tried.update((dot, dot) for dot in cluster.inner[:1])
+        kernels = Chain(cluster, self._limits.fits)
+        if not cluster.outer and not kernels.are_several:
+            return None, remark
+        proposal = kernels.proposal()
+        objection = proposal if isinstance(proposal, Obstacle) and is_attention(cluster) else None
+        return proposal, remark or kernels.stored_scores() or objection
+
+    def _with_inner_dots(self, seed: Seed, remark: Obstacle | None) -> Iterator[Proposal]:
+        """As one kernel, if that does more than multiply."""
+        cluster = grow(seed, Reach.INNER, self._roles, self._limits.may_pay)
+        for each in self._choices(Results(cluster)) if cluster.inner and seed.start in cluster.members else ():
+            if not isinstance(each, Obstacle) and each.region.inner_dots and any(map(_computes, each.covered)):
+                yield (replace(each, must_win=True, not_attention=remark),)
+
+    def _choices(self, results: Results) -> Iterator[Candidate | Obstacle]:
+        """One kernel with all of its best results, and then with fewer."""
+        roles = self._roles
+        best = results.best()
+        for chosen in chain([best], results.trimmed(best)) if best else ():
+            found = results.candidate(chosen)
+            if helper := next(
+                (each for each in map(self._restated.get, found.operands) if each in roles.helpers), None
+            ):
                 yield axis_mismatch(helper.operands[0])
                 return
-            yield (replace(with_crops(with_pad(rows, roles), roles), is_trimmed=chosen is not results),)
-            if any(each.opcode == "transpose" for each in rows.covered):  # to redo it, XLA may store a transposed copy
+            padded = found if found.region.inner_dots else with_pad(found, roles)  # a dot cannot be extended
+            yield replace(with_crops(padded, roles), is_trimmed=chosen is not best)
+            if any(each.opcode == "transpose" for each in found.covered):  # to redo it, XLA may store a transposed copy
                 return
 
     def _as_written(self, candidate: Candidate) -> Candidate:
@@ -122,12 +202,16 @@ class Matcher:
         )
 
 
-def _first_obstacle(way_back: list[Instruction], builder: RegionBuilder, roles: Roles) -> Obstacle:
-    """Why the instructions that would have closed the diamond are not all in the region."""
+def _computes(instruction: Instruction) -> bool:
+    return instruction.opcode == "reduce" or (instruction.opcode in opcodes.ELEMENTWISE - {"convert"})
+
+
+def _first_obstacle(way_back: list[Instruction], cluster: Cluster) -> Obstacle:
+    """Why the instructions that would have closed the diamond are not all in the cluster."""
     for instruction in way_back:
-        if instruction in roles.graph.claimed or not roles.graph.is_live(instruction):
+        if instruction in cluster.graph.claimed or not cluster.graph.is_live(instruction):
             reason = f"{instruction.name} is already part of a kernel over other axes"
             return Obstacle(RemarkCode.AXIS_MISMATCH, reason, instruction)
-        if instruction not in builder.members and not roles.is_recomputed(instruction):
-            return builder.obstacles.get(instruction) or axis_mismatch(instruction)
+        if instruction not in cluster.members and not cluster.roles.is_recomputed(instruction):
+            return cluster.obstacles.get(instruction) or axis_mismatch(instruction)
     return NO_DIAMOND

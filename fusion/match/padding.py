@@ -15,11 +15,10 @@ from fusion.hlo.shape import Shape
 from fusion.match.boundary import Boundary
 from fusion.match.candidate import Candidate
 from fusion.match.crops import crop
-from fusion.match.editing import Editor
-from fusion.match.epilogue import add_epilogue
-from fusion.match.roles import Roles, Use, elementwise_uses
+from fusion.match.operands import Roles, Use, elementwise_uses
 from fusion.region.axes import AxisMap, Digit, flatten, overlap
 from fusion.region.copies import resized, with_digits
+from fusion.region.editing import Editor
 from fusion.region.factors import Factors
 from fusion.region.moves import depth_of, moved_dimensions, private_digits
 from fusion.region.region import Region
@@ -111,9 +110,10 @@ class _Extension:
     def through(self, pad: Instruction, padded_name: str, roles: Roles) -> Candidate | None:
         longer = self._resized()
         padded = longer.body.results[self._candidate.results.index(padded_name)]
-        after = _AfterPad(longer.space.rows, roles, [roles.graph.named[name] for name in self._candidate.results])
+        later = [roles.graph.named[name] for name in self._candidate.results]
+        after = _AfterPad(roles, lambda use: roles.recomputed_from(*use, longer.space.rows), later)
         after.own(pad, longer.map_of(padded), [(pad.operands[1], ())])
-        add_epilogue(after, pad)
+        after.own_epilogue(pad)
         if after.unloadable(after.owned.items()):
             return None
         tail, editor = after.candidate(after.results()), Editor(replace(self._candidate, region=longer))
@@ -150,7 +150,7 @@ class _Extension:
                 value.attributes = {**value.attributes, "slice": slice_text(bounds)}
         return with_digits(longer, returned)
 
-    def _extended(self, editor: Editor, value: Instruction, original: Instruction) -> Instruction:
+    def _extended(self, editor: Editor[Candidate], value: Instruction, original: Instruction) -> Instruction:
         axis_map, dtype = editor.maps[value.name], value.shape.dtype
         if value.opcode == "slice" and value.shape.dims == value.operands[0].shape.dims:
             return value.operands[0]
@@ -178,7 +178,7 @@ class _Extension:
             return editor.moved_to_the_end(value)
         return value
 
-    def _append(self, editor: Editor, tail: Candidate, pad: Instruction, padded: Instruction) -> None:
+    def _append(self, editor: Editor[Candidate], tail: Candidate, pad: Instruction, padded: Instruction) -> None:
         new: dict[Instruction, Instruction] = {}
         for value in (each for each in tail.region.body.instructions if each.opcode != "tuple"):
             if value.opcode == "pad" and value.name == pad.name:
@@ -194,7 +194,7 @@ class _Extension:
                 editor.operand_names[copy.name] = tail.operands[int(value.literal)]
         editor.added_results |= zip(tail.results, map(new.__getitem__, tail.region.body.results), strict=True)
 
-    def _masked(self, editor: Editor, value: Instruction, fill: Instruction) -> Instruction:
+    def _masked(self, editor: Editor[Candidate], value: Instruction, fill: Instruction) -> Instruction:
         along: AxisMap = ((self._longer,),)
         position = editor.placed(
             editor.builder.add("iota", Shape("s32", (self._longer.size,)), iota_dimension="0"), along
@@ -209,7 +209,7 @@ class _Extension:
             )
         return value
 
-    def _cropped(self, editor: Editor, value: Instruction, original: Instruction) -> Instruction:
+    def _cropped(self, editor: Editor[Candidate], value: Instruction, original: Instruction) -> Instruction:
         bounds = [(0, size, 1) for size in value.shape.dims]
         bounds[self._dimension(original)] = (self._low, self._low + self._factor.size, 1)
         return crop(editor, value, bounds)

@@ -25,7 +25,6 @@ class RemarkCode(StrEnum):
     SEGMENTED = "segmented"
     WINDOWED = "windowed"
     CUMULATIVE = "cumulative"
-    LARGE_HEAD = "large-head"
     NOT_PROFITABLE = "not-profitable"
     COMPILER_ERROR = "compiler-error"
 
@@ -46,3 +45,8 @@ class Missed:
 def axis_mismatch(instruction: Instruction) -> Obstacle:
     reason = f"{instruction.name} meets the result along other axes than the reduced ones, so it needs other rows"
     return Obstacle(RemarkCode.AXIS_MISMATCH, reason, instruction)
+
+
+def detour(instruction: Instruction, source: Instruction) -> Obstacle:
+    reason = f"{instruction.name} also needs {source.name}, which may have to wait for this kernel's results"
+    return Obstacle(RemarkCode.OUTSIDE_DEPENDENCY, reason, instruction)

@@ -1,7 +1,8 @@
 """Scheduling what the matcher proposes, and deciding whether to fuse it."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 
 from fusion.hlo import opcodes
 from fusion.hlo.counters import run_counts
@@ -10,15 +11,17 @@ from fusion.hlo.module import Module
 from fusion.hlo.names import Names
 from fusion.hlo.optimized import earlier_stage, is_triton_fusion
 from fusion.match.candidate import Candidate, Proposal
-from fusion.match.diamonds import NO_DIAMOND
-from fusion.match.matcher import Matcher
-from fusion.match.patterns import pattern_name
+from fusion.match.labels import pattern_name
+from fusion.match.matcher import Limits, Matcher
 from fusion.match.remarks import Missed, Obstacle, RemarkCode
+from fusion.match.seeds import NO_DIAMOND, Seed
 from fusion.plan.judge import Judge, Verdict
 from fusion.plan.kernel_types import matcher_predicate
 from fusion.plan.plan import Fusion, FusionPlan
 from fusion.plan.settings import Settings
-from fusion.plan.timing import Scheduler
+from fusion.plan.timing import Scheduler, cannot_pay, may_pay
+from fusion.schedule.contractions import holds_widths
+from fusion.schedule.schedule import misfit
 
 Objection = Callable[[Candidate], Obstacle | None]  # a front end's reason why it cannot run a candidate
 
@@ -60,34 +63,46 @@ class Planner:
         """The fusions of a computation that the program `runs` so many times, in the order of their seeds."""
         self.plan.computations.append(computation)
         settings = self.settings
-        seeds = list(filter(settings.scope.accounts_for, computation.instructions))
-        if not seeds:
+        accounted = list(filter(settings.scope.accounts_for, computation.instructions))
+        if not accounted and not any(each.opcode == "dot" for each in computation.instructions):
             return []
-        matcher = Matcher(computation, matcher_predicate(settings.device, settings.normalizes), settings.scope)
+        limits = (
+            Limits(holds_widths) if settings.scope.force else Limits(holds_widths, partial(may_pay, settings.device))
+        )
+        matcher = Matcher(computation, matcher_predicate(settings.device, settings.normalizes), settings.scope, limits)
         judge = Judge(computation, settings.device)
         committed: dict[Instruction, list[Fusion]] = {}
         obstacles: dict[Instruction, Obstacle] = {}
         for seed in matcher.seeds():
-            if best := self._decide(seed, self._proposals(matcher, seed), objection, judge, obstacles):
+            if best := self._decide(seed.instruction, self._proposals(matcher, seed), objection, judge, obstacles):
                 matcher.commit(tuple(fusion.match for fusion in best.fusions))
                 judge.commit(best)
-                committed[seed] = best.with_savings()
-        fusions = [replace(self._named(fusion), runs=runs) for seed in seeds for fusion in committed.get(seed, ())]
+                committed[seed.instruction] = best.with_savings()
+        in_order = (fusion for each in computation.instructions for fusion in committed.get(each, ()))
+        fusions = [replace(self._named(fusion), runs=runs) for fusion in in_order]
         fused = {instruction for fusion in fusions for instruction in fusion.match.covered}
-        missed = [Missed(seed, obstacles.get(seed, NO_DIAMOND)) for seed in seeds if seed not in fused]
+        missed = [Missed(each, obstacles.get(each, NO_DIAMOND)) for each in accounted if each not in fused]
+        declined = [Missed(each, why) for each, why in obstacles.items() if each.opcode == "dot" and each not in fused]
         self.plan.fusions += fusions
         self.plan.missed += _with_split_reductions(missed) if self.plan.optimized else missed
+        self.plan.missed += declined
         return fusions
 
-    def _proposals(self, matcher: Matcher, seed: Instruction) -> Iterator[Proposal | Obstacle]:
+    def _proposals(self, matcher: Matcher, seed: Seed) -> Iterator[Proposal | Obstacle]:
         try:
             yield from matcher.proposals(seed)
         except Exception as error:
-            yield self._failed(seed, error)
+            yield self._failed(seed.instruction, error)
 
     def _compared(self, seed: Instruction, proposal: Proposal, judge: Judge) -> Verdict | Obstacle:
+        device = self.settings.device
+        must_win = proposal[0].must_win
         try:
-            return judge.compare(list(map(self._scheduled, proposal)))
+            if must_win and not self.settings.scope.force and (obstacle := cannot_pay(proposal, device)):
+                return obstacle
+            if reason := next(filter(None, (misfit(each.region, device) for each in proposal)), ""):
+                return Obstacle(RemarkCode.AXIS_MISMATCH, reason, seed)
+            return judge.compare(list(map(self._scheduled, proposal)), must_win)
         except Exception as error:
             return self._failed(seed, error)
 
@@ -98,7 +113,7 @@ class Planner:
     def _decide(
         self,
         seed: Instruction,
-        proposals: Iterable[Proposal | Obstacle],
+        proposals: Iterator[Proposal | Obstacle],
         objection: Objection,
         judge: Judge,
         obstacles: dict[Instruction, Obstacle],
@@ -106,26 +121,32 @@ class Planner:
         """The proposal that saves most, if any does not lose. `obstacles` gets the reasons."""
         best: Verdict | None = None
         reasons: dict[Instruction, Obstacle] = {}
+        declined_attention = None
         for proposal in proposals:
             if isinstance(proposal, Obstacle):
                 obstacles.setdefault(seed, proposal)
                 continue
+            if declined_attention:
+                proposal = tuple(replace(c, not_attention=c.not_attention or declined_attention) for c in proposal)
             outcome = next(filter(None, map(objection, proposal)), None) or self._compared(seed, proposal, judge)
-            if isinstance(outcome, Obstacle):
-                obstacle = outcome
-            # Whoever asks for convolutions or for one kind of schedule wants to see those kernels.
-            elif self.settings.scope.force or self.settings.forced_kind or proposal[0].region.windowed:
+            if isinstance(outcome, Verdict) and self._is_asked_for(outcome):
                 return outcome
-            elif outcome.loses:
-                obstacle = outcome.loss()
-            else:
-                best = outcome if not best or outcome.clearly_beats(best) else best
-                if not outcome.may_gain_by_trimming:
+            if isinstance(outcome, Verdict) and not outcome.loses:
+                best = outcome if best is None or _is_better(outcome, best) else best
+                if not outcome.must_win and not outcome.may_gain_by_trimming:
                     break
                 continue
-            reasons = {each: obstacle for candidate in proposal for each in (seed, *candidate.reductions)} | reasons
+            obstacle = outcome.loss() if isinstance(outcome, Verdict) else outcome
+            if proposal[0].is_attention:
+                declined_attention = obstacle
+            reasons = dict.fromkeys(_explained_by(proposal, seed), obstacle) | reasons
         obstacles |= reasons
         return best
+
+    def _is_asked_for(self, verdict: Verdict) -> bool:
+        """Whoever asks for convolutions or for one kind of schedule wants to see those kernels."""
+        has_its_kind = self.settings.forced_kind is not None and not verdict.must_win
+        return self.settings.scope.force or has_its_kind or verdict.fusions[0].region.windowed is not None
 
     def _scheduled(self, candidate: Candidate) -> Fusion:
         region = self.settings.kernel_region(candidate.region)
@@ -134,6 +155,21 @@ class Planner:
 
     def _named(self, fusion: Fusion) -> Fusion:
         return replace(fusion, name=self._names.fresh(f"triton_{fusion.pattern.replace('-', '_')}"))
+
+
+def _is_better(later: Verdict, earlier: Verdict) -> bool:
+    """Proposals come with ever fewer dots, and then with fewer results. A close call leaves dots to the library."""
+    if earlier.must_win and not later.fusions[0].match.is_trimmed:
+        return not earlier.clearly_beats(later)
+    return later.clearly_beats(earlier)
+
+
+def _explained_by(proposal: Proposal, seed: Instruction) -> list[Instruction]:
+    """The instructions whose remark is the reason why this proposal was declined."""
+    if not proposal[0].must_win:
+        return [seed, *(each for candidate in proposal for each in candidate.reductions)]
+    is_a_chain = any(each.region.inner_dots and each.region.outer_dots for each in proposal)
+    return [seed] if is_a_chain and seed.opcode == "dot" else []
 
 
 def _closed_computations(computations: list[Computation]) -> dict[Computation, Obstacle]:

@@ -1,5 +1,6 @@
 """Estimates of the time that a kernel of ours takes, and of the bytes that it moves."""
 
+import math
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -23,6 +24,7 @@ from fusion.target.rates import LAUNCH_SECONDS, rates
 
 _FREE = ("bitcast", "constant", "reshape")
 _SAMPLED_PROGRAMS = 64
+_LEAST_PLANE = 2**20  # elements; writing and reading fewer takes less time than a launch
 _SHARE_THAT_SATURATES_MEMORY = 0.5  # of the processors; an estimate
 
 
@@ -66,8 +68,19 @@ def library_seconds(dot: Instruction, device: Device) -> float:
     return _flops(dot) / rates(device).library_flops(_multiplied_type(dot))
 
 
+def may_pay(device: Device, dot: Instruction, array: Instruction) -> bool:
+    """Whether Triton's slower products can cost less than writing and reading `array`, the dot's result or operand."""
+    if array.shape.size < _LEAST_PLANE:
+        return False
+    speed = rates(device)
+    library = max(library_seconds(dot, device), unfused_bytes([dot]) / speed.bytes)
+    return _flops(dot) / speed.triton_flops(_multiplied_type(dot)) - library < 2 * array.shape.bytes / speed.bytes
+
+
 def cannot_pay(proposal: Proposal, device: Device) -> Obstacle | None:
     """Whether its dots alone take Triton longer than XLA can need for all that it covers. It needs no schedule."""
+    if math.prod(proposal[0].region.space) < _LEAST_PLANE:
+        return Obstacle(RemarkCode.NOT_PROFITABLE, "it is too small for a kernel to gain on the library's products")
     if any(_may_skip_blocks(candidate.region) for candidate in proposal):
         return None
     speed = rates(device)

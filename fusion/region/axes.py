@@ -17,7 +17,9 @@ from fusion.hlo.shape import Shape
 ROW, COLUMN = "row", "column"
 DEPTH = "depth"  # what a product sums over to make an element of the row: a head of queries and keys
 WIDTH = "width"  # what takes the row's place once a dot has contracted it: a head of values
+SIDE = "side"  # with a number, any further depth or width
 STEP = "step"  # rows that one program takes one after another, to add up whole tiles: the batch of a shared bias
+PLANE = frozenset({ROW, COLUMN, STEP})
 OPEN = "open"  # a broadcast added it, and no consumer has placed it yet
 
 
@@ -49,6 +51,11 @@ class Space(NamedTuple):
 
 def extent(axis_map: Iterable[Digits], axis: str) -> int:
     return math.prod(digit.size for digits in axis_map for digit in digits if digit.axis == axis)
+
+
+def leaves_the_plane(axis_map: AxisMap) -> bool:
+    """Whether it runs along a depth or a width."""
+    return any(digit.axis.startswith((DEPTH, WIDTH, SIDE)) for digits in axis_map for digit in digits)
 
 
 def axis_sizes(maps: Iterable[AxisMap]) -> dict[str, int]:
@@ -128,9 +135,11 @@ def laid_over(axis: str, dims: Sequence[int]) -> AxisMap:
     return axis_map
 
 
-def reduced_map(kept: AxisMap, dims: Sequence[int], axes: Sequence[int], columns: int) -> AxisMap | None:
-    """The map of a row reduction's operand, whose reduced `axes` run over the columns."""
-    reduced = split((Digit(COLUMN, columns),), [size for axis, size in enumerate(dims) if axis in axes])
+def reduced_map(
+    kept: AxisMap, dims: Sequence[int], axes: Sequence[int], length: int, along: str = COLUMN
+) -> AxisMap | None:
+    """The map of a reduction's operand, whose reduced `axes` run over the whole `length` of an axis."""
+    reduced = split((Digit(along, length),), [size for axis, size in enumerate(dims) if axis in axes])
     if reduced is None:
         return None
     kept_digits, reduced_digits = iter(kept), iter(reduced)

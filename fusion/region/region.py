@@ -8,7 +8,7 @@ from fusion.hlo import opcodes
 from fusion.hlo.dots import sides
 from fusion.hlo.indexing import moves_of
 from fusion.hlo.ir import Computation, Instruction, post_order
-from fusion.region.axes import COLUMN, ROW, AxisMap, Digit, Digits, Space, axis_sizes, extent
+from fusion.region.axes import COLUMN, PLANE, ROW, AxisMap, Digit, Digits, Space, axis_sizes, extent
 from fusion.region.moves import is_private, moved_dimensions
 from fusion.region.reductions import ReducedDigits
 
@@ -45,15 +45,14 @@ class Region:
 
     @cached_property
     def inner_dots(self) -> list[Instruction]:
-        """The dots that no other dot feeds. They make scores, which the outer dots sum."""
-        after_a_dot, inner = set[Instruction](), []
-        for value in self.body.instructions:
-            if not after_a_dot.isdisjoint(value.operands):
-                after_a_dot.add(value)
-            elif value.opcode == "dot":
-                after_a_dot.add(value)
-                inner.append(value)
-        return inner
+        """The dots that sum over a depth, and so give a value for each row and column."""
+        dots = (each for each in self.contractions if each.opcode == "dot")
+        return [dot for dot in dots if not any(digit.axis in PLANE for digit in self.removed_digits(dot))]
+
+    @cached_property
+    def outer_dots(self) -> list[Instruction]:
+        """The dots that sum over rows or columns, and leave a width in their place."""
+        return [each for each in self.contractions if each.opcode == "dot" and each not in self.inner_dots]
 
     @cached_property
     def windowed(self) -> Instruction | None:
@@ -117,6 +116,10 @@ class Region:
 
     def reduced_digits(self, reduce: Instruction) -> ReducedDigits:
         return ReducedDigits.of(self.map_of(reduce.operands[0]), reduce.dimensions)
+
+    def is_local(self, reduce: Instruction) -> bool:
+        """Whether a `reduce` runs along a depth or a width, as that of a norm before a dot does."""
+        return any(digit.axis not in PLANE for digit in self.removed_digits(reduce))
 
     def is_partial(self, instruction: Instruction) -> bool:
         """Whether it is a `reduce` other than along the row, which a later launch finishes."""

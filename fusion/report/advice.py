@@ -31,7 +31,6 @@ _BY_OPCODE = {
 }
 _FOR_ATTENTION = {
     RemarkCode.USED_ELSEWHERE: "use the scores and the probabilities only between the two dots, and return neither",
-    RemarkCode.LARGE_HEAD: "use more heads, each smaller, if the model allows it; the softmax itself is fused already",
     RemarkCode.ANNOTATED: "put the annotation on the queries, keys, values or result, not on a dot",
     RemarkCode.AXIS_MISMATCH: "take the softmax over the keys alone, and contract that same axis in the second dot",
     RemarkCode.OUTSIDE_DEPENDENCY: "compute the values and the mask without the scores or their statistics",

@@ -15,6 +15,9 @@ _RECOMPUTES = (
 )
 _STORED_MASK = "A mask of the scores' size, such as that of dropout, stays in memory. The scores do not."
 _SKIPS_BLOCKS = "Attention skips fully masked blocks. That assumes finite inputs, and scores far above the mask's fill."
+_SKIPS_ZEROS = (
+    "It skips the blocks in which a mask makes every term zero. That assumes that their other factors are finite."
+)
 
 
 def notes_on(fusion: Fusion, device: Device) -> list[str]:
@@ -22,14 +25,18 @@ def notes_on(fusion: Fusion, device: Device) -> list[str]:
     notes = list(fusion.notes)
     if obstacle := fusion.match.not_attention:
         notes.append(f"Not fused as attention ({obstacle.code}): {obstacle.reason}.")
-    if region.contractions and not region.windowed:
-        plan = fusion.schedule.loops
-        notes += [_MOVES_ROUNDING] * any(isinstance(plan.reductions.get(dot), OnlineSum) for dot in plan.contractions)
-        notes += [_SKIPS_BLOCKS] * bool(fusion.schedule.masks)
-        notes += [_RECOMPUTES] * fusion.match.is_backward
+    plan = fusion.schedule.loops if region.contractions else None
+    if plan and any(isinstance(plan.reductions.get(dot), OnlineSum) for dot in plan.contractions):
+        notes.append(_MOVES_ROUNDING)
+    if plan and fusion.schedule.masks:
+        notes.append(_SKIPS_BLOCKS if fusion.match.is_attention else _SKIPS_ZEROS)
+    if fusion.match.is_backward:
+        notes.append(_RECOMPUTES)
+    if plan and fusion.match.is_attention:
         masks = (value for value in region.body.parameters if value.shape.dtype == "pred")
-        notes += [_STORED_MASK] * any(region.space.is_full(region.map_of(mask)) for mask in masks)
-        if len(plan.sweeps) > 1 + fusion.match.is_backward:
+        if any(region.space.is_full(region.map_of(mask)) for mask in masks):
+            notes.append(_STORED_MASK)
+        if len(plan.sweeps) > (2 if fusion.match.is_backward else 1):
             notes.append(f"This attention is no plain softmax, so it computes the scores {len(plan.sweeps)} times.")
     for product in region.contractions:
         if reason := compute_type_reason(product, device):

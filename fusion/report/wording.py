@@ -24,7 +24,7 @@ REWRITES: dict[str, str] = {
 def summary(report: Contents) -> str:
     fused = sum(fusion.reductions for fusion in report.fusions)
     left = Counter(missed.opcode for missed in report.missed)
-    shares = f"{fused} of {counted(fused + left.total() - left['convolution'], 'reduction')}"
+    shares = f"{fused} of {counted(fused + left.total() - left['convolution'] - left['dot'], 'reduction')}"
     if (convolutions := sum(fusion.pattern == "convolution" for fusion in report.fusions)) or left["convolution"]:
         shares += f" and {convolutions} of {counted(convolutions + left['convolution'], 'convolution')}"
     return f"{counted(len(report.fusions), 'fusion')} for {report.device}, with {shares}."
@@ -119,6 +119,8 @@ def blocker_text(missed: MissedEntry) -> str:
 
 
 def reduction_text(missed: MissedEntry) -> str:
+    if missed.opcode == "dot":
+        return f"{missed.instruction}, the first of a chain of products, of {shape_text(missed)}"
     if missed.opcode == "convolution":
         return f"{missed.instruction}, a convolution of {shape_text(missed)}"
     axes = f"{'axis' if len(missed.axes) == 1 else 'axes'} {','.join(map(str, missed.axes))}"

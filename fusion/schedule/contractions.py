@@ -1,17 +1,24 @@
 """The dots and convolutions of an oriented region, as products of two tiles."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from fusion.hlo import dtypes
 from fusion.hlo.ir import Instruction, past_views
-from fusion.region.axes import COLUMN, ROW, STEP, WIDTH, Digit, Digits, partition
+from fusion.region.axes import COLUMN, PLANE, ROW, WIDTH, Digit, Digits, partition
 from fusion.region.region import Region
 from fusion.schedule.orientation import tile_operand
-from fusion.target.devices import Device
-from fusion.target.products import compute_type
+from fusion.schedule.tiling import LEAST_SIDE, ceil_div, padded
+from fusion.target.devices import Device, architecture
+from fusion.target.products import compute_type, uses_matrix_units
 
 UNIT = "unit"  # stands in for a head of one element, which has no digits and so no axis
+WIDEST_BLOCK = 256  # of a depth or a width; a tile of results has to stay in registers
+_LOOPED_BLOCK = 64
+_ALWAYS_HELD = 4  # short depths, for which the smallest tiles have room on any device
+_HELD_ROWS = 192  # shared memory holds the whole depth for so many: a tile of rows, and the blocks in flight
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,10 +35,17 @@ class Contraction:
     summed: str
     free: str
     compute_type: str  # what the operands are rounded to
+    length: int = 1  # of the depth or the width
+    block: int = LEAST_SIDE  # how much of that one `dot` takes. Programs divide a longer width among themselves.
+    is_held: bool = True  # whether a program keeps all blocks of the left operand, or loops over the depth
 
     @property
     def is_inner(self) -> bool:
         return self.free == COLUMN
+
+    @property
+    def blocks(self) -> int:
+        return ceil_div(self.length, self.block)
 
 
 class RowDigits(NamedTuple):
@@ -54,7 +68,37 @@ class RowDigits(NamedTuple):
 
 
 def contractions_of(region: Region, device: Device) -> dict[Instruction, Contraction]:
-    return {instruction: _contraction(region, instruction, device) for instruction in region.contractions}
+    """Each has its blocks: a depth of 576 is nine of 64, and a width of 512 is two of 256."""
+    found = [_contraction(region, instruction, device) for instruction in region.contractions]
+    inner = [each for each in found if each.is_inner]
+    widths = {each.free for each in found if not each.is_inner}
+    depth = sum(each.length for each in inner)
+    held_bytes = sum(each.length * (2 if each.compute_type in dtypes.HALVES else 4) for each in inner)
+    has_room = held_bytes * _HELD_ROWS <= architecture(device).shared_kib * 1024
+
+    def with_blocks(each: Contraction) -> Contraction:
+        is_short = each.length <= WIDEST_BLOCK
+        if not each.is_inner:  # each block of a width computes the inner dots again
+            return replace(each, block=padded(each.length) if is_short else _cheapest_block(each.length, depth + 1))
+        if not uses_matrix_units(each.compute_type, device):  # a thread holds a whole block in its registers
+            return replace(each, block=LEAST_SIDE, is_held=each.length <= LEAST_SIDE)
+        if not has_room and not (is_short and len(inner) <= _ALWAYS_HELD):
+            return replace(each, block=min(padded(each.length), _LOOPED_BLOCK), is_held=False)
+        if is_short and each.summed in widths:  # an outer dot may multiply by the same block
+            return replace(each, block=padded(each.length))
+        return replace(each, block=min(padded(each.length), _cheapest_block(each.length, 1)))
+
+    return {each.instruction: with_blocks(each) for each in found}
+
+
+def holds_widths(widths: Sequence[int]) -> bool:
+    """Whether the results of outer dots with these widths fit into one kernel. A single one always does, in blocks."""
+    return len(widths) <= 1 or sum(map(padded, widths)) <= WIDEST_BLOCK
+
+
+def _cheapest_block(length: int, overhead: int) -> int:
+    """The block that pads least, if each block also costs as much as `overhead` further elements."""
+    return min((WIDEST_BLOCK, 128, 64), key=lambda block: ceil_div(length, block) * (block + overhead))
 
 
 def row_digits(region: Region, contractions: dict[Instruction, Contraction]) -> RowDigits:
@@ -75,7 +119,8 @@ def _contraction(region: Region, instruction: Instruction, device: Device) -> Co
         return Contraction(instruction, lhs, rhs, COLUMN, WIDTH, computed)
     if instruction not in region.inner_dots:
         lhs, rhs = (lhs, rhs) if tile_operand(region, instruction) is lhs else (rhs, lhs)
-        return Contraction(instruction, lhs, rhs, COLUMN, _head_axis(region, rhs), computed)
+        width = _head_axis(region, rhs)
+        return Contraction(instruction, lhs, rhs, COLUMN, width, computed, region.axes.get(width, 1))
     lhs, rhs = sorted(
         instruction.operands, key=lambda operand: any(d.axis == COLUMN for d in region.digits_behind([operand]))
     )
@@ -83,10 +128,12 @@ def _contraction(region: Region, instruction: Instruction, device: Device) -> Co
         lhs, rhs = rhs, lhs
     narrow = [value.operands[0] for value in map(past_views, (lhs, rhs)) if value.opcode == "convert"]
     if computed == "tf32" and [value.shape.dtype for value in narrow] in (["f16"] * 2, ["bf16"] * 2):
-        computed, (lhs, rhs) = narrow[0].shape.dtype, narrow  # the same products, twice as fast
-    return Contraction(instruction, lhs, rhs, _head_axis(region, instruction.operands[0]), COLUMN, computed)
+        computed = narrow[0].shape.dtype  # the same products, twice as fast
+        lhs, rhs = narrow
+    depth = _head_axis(region, instruction.operands[0])
+    return Contraction(instruction, lhs, rhs, depth, COLUMN, computed, region.axes.get(depth, 1))
 
 
 def _head_axis(region: Region, operand: Instruction) -> str:
     axes = (digit.axis for digits in region.map_of(operand) for digit in digits)
-    return next((axis for axis in axes if axis not in (ROW, COLUMN, STEP)), UNIT)
+    return next((axis for axis in axes if axis not in PLANE), UNIT)

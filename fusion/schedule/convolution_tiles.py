@@ -6,16 +6,14 @@ from fusion.hlo import dtypes
 from fusion.schedule.implicit_gemm import ImplicitGemm
 from fusion.schedule.loops import LoopPlan
 from fusion.schedule.product_tiles import (
-    LEAST_SIDE,
     LEAST_SUM_OF_A_PART,
     WGMMA_ROWS,
     best_tiles,
-    padded,
     parts_for,
     product_tiling,
     stages_for,
 )
-from fusion.schedule.tiling import Kind, Tile, Tiling, ceil_div, power_of_two_below
+from fusion.schedule.tiling import LEAST_SIDE, Kind, Tile, Tiling, ceil_div, padded, power_of_two_below
 from fusion.target.devices import Device, architecture, is_nvidia
 from fusion.target.products import compute_type, uses_matrix_units
 

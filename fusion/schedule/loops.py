@@ -8,7 +8,7 @@ from fusion.hlo.ir import Instruction, past_views, post_order
 from fusion.hlo.literals import is_negative_zero, splat_value
 from fusion.region.axes import COLUMN, ROW, STEP, Digit
 from fusion.region.region import Region
-from fusion.schedule.contractions import contractions_of, row_digits
+from fusion.schedule.contractions import Contraction, contractions_of, row_digits
 from fusion.schedule.online import OnlineForms, arg_extremum
 from fusion.schedule.reductions import OnlineSum, Pick, Reduction
 from fusion.target.devices import Device
@@ -63,7 +63,7 @@ class LoopPlan:
         self.reductions: dict[Instruction, Reduction] = {}
         self.sweeps: list[Sweep] = []
         self._outside_moves: dict[Instruction, tuple[Instruction, ...]] = {}  # what a move reads at unmoved indices
-        self._forms = OnlineForms(self.level, self.has_columns, moves_roundings=bool(self.contractions))
+        self._forms = OnlineForms(self.level, self.has_columns, moves_roundings=bool(region.outer_dots))
         for value in region.body.instructions:
             if value.opcode == "reduce" and not self._is_looped(value):
                 self._plan_other_sum(value)
@@ -76,7 +76,7 @@ class LoopPlan:
                 self.level[value] = max((self.level[operand] for operand in value.operands), default=0)
         # Nothing in the region waits for these, so each can join a sweep that reads its inputs anyway.
         for result in region.body.results:
-            is_summed = self.partial_reduction(result) or region.is_tile_sum(_unrounded(result))
+            is_summed = region.is_partial(unrounded(result)) or region.is_tile_sum(unrounded(result))
             if region.keeps_columns(result) and not is_summed:
                 self._cheapest_sweep([result]).stores.append(result)
         for reduce, reduction in self.reductions.items():
@@ -92,9 +92,18 @@ class LoopPlan:
         return [reduce for sweep in self.sweeps for reduce in sweep.column_sums]
 
     @property
-    def stores_tiles(self) -> bool:
-        """Whether the results are tiles of scores, so that the programs of a row have nothing to merge."""
-        return bool(self.contractions) and any(sweep.tile_sums or sweep.stores for sweep in self.sweeps)
+    def only_stores(self) -> bool:
+        """Whether nothing is reduced along the row, so that the programs of a row have nothing to merge."""
+        return not any(sweep.reductions for sweep in self.sweeps)
+
+    @property
+    def divided(self) -> Contraction | None:
+        """The outer dot whose width is too long for one program."""
+        return next((each for each in self.contractions.values() if not each.is_inner and each.blocks > 1), None)
+
+    @property
+    def width_blocks(self) -> int:
+        return self.divided.blocks if self.divided else 1
 
     @property
     def row_loads(self) -> list[Instruction]:
@@ -104,10 +113,6 @@ class LoopPlan:
 
     def has_columns(self, value: Instruction) -> bool:
         return COLUMN in self.spans[value]
-
-    def partial_reduction(self, result: Instruction) -> Instruction | None:
-        """The partial reduction that this result is, but for its final rounding."""
-        return reduce if self.region.is_partial(reduce := _unrounded(result)) else None
 
     def dependencies(self, value: Instruction) -> tuple[Instruction, ...]:
         """What is read, in the same tile, to produce a value. For a reduction that is once its sweep is over."""
@@ -236,5 +241,5 @@ def is_load(value: Instruction) -> bool:
     return value.opcode == "parameter" or value.opcode in opcodes.MOVES
 
 
-def _unrounded(result: Instruction) -> Instruction:
+def unrounded(result: Instruction) -> Instruction:
     return result.operands[0] if result.implied_rounding else result

@@ -51,19 +51,25 @@ _UNKNOWN, _ANYTHING = _Range(0, 0), _Range(-math.inf, math.inf)
 
 
 def find_masks(plan: LoopPlan) -> list[Mask]:
-    """Skipping assumes finite inputs, so only flash attention gets any masks: one online sweep, or a backward pass."""
-    if not plan.region.inner_dots:
+    """Skipping assumes finite inputs, so it is only for loops that multiply matrices, where it saves the most.
+
+    A hidden block either lies far below a running max, or makes every summand and every stored value zero.
+    """
+    has_stores = any(sweep.stores for sweep in plan.sweeps)
+    has_dots = plan.region.inner_dots or plan.region.outer_dots
+    if not has_dots or plan.column_sums or (has_stores and not plan.only_stores):
         return []
-    bounded, masks = _bounded_values(plan), list[Mask]()
-    is_online = len(plan.sweeps) == 1 and any(isinstance(each, OnlineSum) for each in plan.reductions.values())
+    bounded = _bounded_values(plan)
+    masks: list[Mask] = []
+    is_online = any(isinstance(each, OnlineSum) for each in plan.reductions.values())
     guards = () if is_online else _guards(plan)
-    if not is_online and not (guards and bounded.issuperset(guard.value for guard in guards)):
+    if (is_online and len(plan.sweeps) > 1) or not bounded.issuperset(guard.value for guard in guards):
         return []
 
     def unless_a_mask(value: Instruction) -> tuple[Instruction, ...]:
         if value in bounded and value.shape.dtype == "pred" and plan.has_columns(value):
             for outcome in (False, True):
-                if (fill := _fill(plan, value, outcome, bool(guards))) is not None:
+                if (fill := _fill(plan, value, outcome, is_online, bool(guards))) is not None:
                     masks.append(Mask(value, outcome, fill, guards))
                     return ()
         return plan.dependencies(value) if plan.has_columns(value) else ()
@@ -126,17 +132,16 @@ def _has_bounds_rule(value: Instruction) -> bool:
     return value.opcode in opcodes.VIEWS or value.opcode in ("compare", "copy", "select", *rules)
 
 
-def _fill(plan: LoopPlan, condition: Instruction, outcome: bool, is_guarded: bool) -> float | None:
+def _fill(plan: LoopPlan, condition: Instruction, outcome: bool, is_online: bool, is_guarded: bool) -> float | None:
     """The scores where the condition has this outcome, if no reduction would notice those keys."""
     ranges = {condition: _Range(outcome, outcome, True)}
     for value in plan.region.body.instructions:
         if value not in ranges:
             operands = [ranges[operand] for operand in value.operands]
-            underflows = (
-                is_guarded and value.opcode in opcodes.EXPONENTIALS and operands[0].high <= _HIGHEST_SCALED_FILL
-            )
-            ranges[value] = _exactly(0) if underflows else _range(value, operands, is_guarded)
-    if not any(each.high <= HIGHEST_FILL and plan.has_columns(value) for value, each in ranges.items()):
+            limit = None if is_online else _limit(value, operands, is_guarded)
+            ranges[value] = _range(value, operands) if limit is None else _exactly(limit)
+    has_low_scores = any(each.high <= HIGHEST_FILL and plan.has_columns(value) for value, each in ranges.items())
+    if is_online and not has_low_scores:
         return None
     sums = [reduce for sweep in plan.sweeps for reduce in sweep.tile_sums]
     tiles = [*(reduce.operands[0] for reduce in sums), *(value for sweep in plan.sweeps for value in sweep.stores)]
@@ -155,9 +160,32 @@ def _fill(plan: LoopPlan, condition: Instruction, outcome: bool, is_guarded: boo
     return max(fills) if all(fill <= _HIGHEST_SCALED_FILL for fill in fills) else None
 
 
-def _range(value: Instruction, operands: list[_Range], absorbs: bool) -> _Range:
-    """With `absorbs`, zero times anything of moderate size is zero, as is zero divided by it."""
-    opcode, known = value.opcode, [operand.value for operand in operands]
+def _limit(value: Instruction, operands: list[_Range], is_guarded: bool) -> float | None:
+    """The exact value of a step that underflows, overflows or has a factor of zero, whatever its moderate inputs are.
+
+    Only a guard shows that a divisor is not zero.
+    """
+    opcode = value.opcode
+    known = [operand.value for operand in operands]
+    if (opcode in opcodes.EXPONENTIALS or opcode == "logistic") and operands[0].high <= _HIGHEST_SCALED_FILL:
+        return 0
+    if opcode in opcodes.EXPONENTIALS and operands[0].low >= -_HIGHEST_SCALED_FILL:
+        return math.inf
+    if opcode == "divide" and known[1] == math.inf and _are_moderate(operands[:1]):
+        return 0
+    if opcode == "maximum" and 0 in known and min(each.high for each in operands) <= _HIGHEST_SCALED_FILL:
+        return 0
+    has_zero_factor = (opcode == "multiply" and 0 in known) or (opcode == "divide" and is_guarded and known[0] == 0)
+    return 0 if has_zero_factor and _are_moderate(operands) else None
+
+
+def _are_moderate(operands: list[_Range]) -> bool:
+    return all(abs(edge) < _MODERATE for each in operands for edge in each[:2])
+
+
+def _range(value: Instruction, operands: list[_Range]) -> _Range:
+    opcode = value.opcode
+    known = [operand.value for operand in operands]
     if opcode == "constant":
         return _exactly(uniform_value(value) or 0)
     if opcode in ("reduce", "dot"):
@@ -168,16 +196,13 @@ def _range(value: Instruction, operands: list[_Range], absorbs: bool) -> _Range:
         a, b = operands[1:]
         either = _Range(min(a.low, b.low), max(a.high, b.high), a.is_exact and b.is_exact)
         return either if known[0] is None else a if known[0] else b
-    has_zero_factor = 0 in (known if opcode == "multiply" else known[:1] if opcode == "divide" else [])
-    if absorbs and has_zero_factor and all(abs(edge) < _MODERATE for each in operands for edge in each[:2]):
-        return _exactly(0)
     if value.shape.dtype == "pred":
         return _truth(value, known)
     # Zero and one are what masks are made of, and no type rounds or wraps them.
     result = _arithmetic(opcode, operands) if value.shape.dtype not in dtypes.F8 else None
     if result and (value.shape.dtype in dtypes.FLOATS or result.value in (0, 1)):
         return result if result.low <= result.high else _ANYTHING
-    return _UNKNOWN if all(abs(edge) < _MODERATE for each in operands for edge in each[:2]) else _ANYTHING
+    return _UNKNOWN if _are_moderate(operands) else _ANYTHING
 
 
 def _arithmetic(opcode: str, operands: list[_Range]) -> _Range | None:

@@ -7,8 +7,8 @@ The gradients of attention's keys have the same scores as its output, with the t
 import math
 from itertools import pairwise
 
-from fusion.hlo.ir import Instruction, post_order
-from fusion.region.axes import COLUMN, ROW, STEP, WIDTH, Digit, Digits, extent, flatten, overlap, partition
+from fusion.hlo.ir import Instruction
+from fusion.region.axes import COLUMN, PLANE, ROW, STEP, WIDTH, Digit, Digits, extent, flatten, overlap, partition
 from fusion.region.copies import with_digits
 from fusion.region.region import Region
 
@@ -32,24 +32,27 @@ def oriented(region: Region) -> Region:
 
 
 def tile_operand(region: Region, reduction: Instruction) -> Instruction:
-    """The operand that runs along both rows and columns. Of a dot's two, it is the one that another dot feeds."""
+    """The operand that runs along both rows and columns. The other operand of an outer dot brings its width."""
 
     def rank(operand: Instruction) -> tuple[bool, int]:
-        return any(each.opcode == "dot" for each in post_order([operand], lambda v: v.operands)), operand.shape.size
+        return all(digit.axis in PLANE for digit in flatten(region.map_of(operand))), operand.shape.size
 
     return max(reduction.operands, key=rank) if reduction.opcode == "dot" else reduction.operands[0]
 
 
 def _leading_reduction(region: Region) -> Instruction | None:
     """The last outer dot, else the first `reduce` that the region goes on computing with, else the first `reduce`."""
-    if outer := [dot for dot in region.contractions if dot not in region.inner_dots]:
-        return outer[-1]
+    if region.outer_dots:
+        return region.outer_dots[-1]
+    reduces = [value for value in region.body.instructions if value.opcode == "reduce" and not region.is_local(value)]
+    if region.inner_dots and (len(reduces) > 1 or len(region.body.results) > 1):
+        return None  # other sums and stores rely on the matcher's rows
     users = region.body.users()
 
     def is_final(value: Instruction) -> bool:
         return all(user.opcode == "tuple" or (user.implied_rounding and is_final(user)) for user in users[value])
 
-    return min((value for value in region.body.instructions if value.opcode == "reduce"), key=is_final, default=None)
+    return min(reduces, key=is_final, default=None)
 
 
 def _for_a_sum_of_scores(region: Region, removed: Digits) -> Region:

@@ -1,7 +1,8 @@
 """A schedule as text, for people to read."""
 
-from fusion.region.axes import COLUMN, ROW, STEP, WIDTH
+from fusion.region.axes import COLUMN, ROW, STEP
 from fusion.region.printer import print_digits
+from fusion.schedule.contractions import Contraction
 from fusion.schedule.reductions import ArgExtremum, CentredSquares, LinearSum, OnlineSum, Pick, Reduction
 from fusion.schedule.schedule import Schedule
 from fusion.schedule.tiling import Kind
@@ -26,10 +27,7 @@ def print_schedule(schedule: Schedule) -> str:
         f"axis {COLUMN}={schedule.length}: {looped[schedule.kind]}, in blocks of {tile.columns}",
     ]
     lines += [f"axis {STEP}={region.axes[STEP]}: loop, inside each block"] if STEP in region.axes else []
-    heads = {axis for each in loops.contractions.values() for axis in (each.summed, each.free)} - {COLUMN}
-    for axis in sorted(heads):
-        role = f"grid, in blocks of {tile.width}" if axis == WIDTH and tile.width else "held whole"
-        lines.append(f"axis {axis}={region.axes.get(axis, 1)}: {role}")
+    lines += sorted({_blocks(each, schedule) for each in loops.contractions.values()})
     lines += [f"before the sweeps: {_text(each)}" for each in loops.reductions.values() if isinstance(each, Pick)]
     for number, sweep in enumerate(loops.sweeps, 1):
         lines.append(f"sweep {number}:")
@@ -43,6 +41,19 @@ def print_schedule(schedule: Schedule) -> str:
         f"or, if the autotuner prefers, {print_schedule(schedule.alternative)}" if schedule.alternative else ""
     )
     return "\n".join(lines) + "\n" + alternative
+
+
+def _blocks(contraction: Contraction, schedule: Schedule) -> str:
+    """How a contraction's depth or width is cut up."""
+    axis = contraction.summed if contraction.is_inner else contraction.free
+    if schedule.windows:
+        role = f"grid, in blocks of {schedule.tiles[0].width}"
+    elif contraction.blocks == 1:
+        role = "held whole"
+    else:
+        place = "grid" if not contraction.is_inner else "held" if contraction.is_held else "loop"
+        role = f"{place}, in blocks of {contraction.block}"
+    return f"axis {axis}={schedule.region.axes.get(axis, 1)}: {role}"
 
 
 def _text(reduction: Reduction) -> str:

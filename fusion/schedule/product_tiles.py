@@ -1,30 +1,16 @@
-"""What the tile tables of attention and of convolutions share. Both are streamed, or split along their sum."""
+"""What the tile tables of dots and of convolutions share."""
 
 from collections.abc import Callable, Sequence
 
 from fusion.region.region import Region
-from fusion.schedule.contractions import Contraction
-from fusion.schedule.tiling import MOST_TILES, Kind, Tile, Tiling, power_of_two_above
+from fusion.schedule.tiling import MOST_TILES, Kind, Tile, Tiling
 from fusion.target.devices import Device, architecture, is_nvidia
-from fusion.target.products import uses_matrix_units
 
-LEAST_SIDE = 16  # of a tile that reaches the matrix units
 WGMMA_ROWS = 64
-LEAST_SUM_OF_A_PART, _MOST_PARTS = 512, 64
+LEAST_SUM_OF_A_PART = 512
+_MOST_PARTS = 128
 _WORTH_TUNING = 2**28  # multiplications
 _MOST_WORDS = 224  # of a thread's 255 registers
-
-
-def padded(size: int) -> int:
-    return max(power_of_two_above(size), LEAST_SIDE)
-
-
-def summed_at_once(contraction: Contraction, size: int, device: Device) -> int:
-    """Of the `size` elements that an inner contraction sums over, how many one `dot` takes.
-
-    Without matrix units a thread holds all of those in registers, so the sum goes in steps.
-    """
-    return padded(size) if uses_matrix_units(contraction.compute_type, device) else LEAST_SIDE
 
 
 def stages_for(wanted: int, device: Device) -> int:

@@ -26,6 +26,8 @@ class Pressure:
         self._plan, self._vector = plan, vector
         counts_columns = any(value.opcode == "iota" and plan.has_columns(value) for value in plan.spans)
         self.words = max(1.0, self._resident() if resident else self._streamed()) + counts_columns / vector
+        if plan.contractions:  # a dot's accumulator, and its operands on their way
+            self.words += 1
 
     def fits(self, tile: Tile, device: Device) -> bool:
         threads = tile.warps * architecture(device).warp_size

@@ -10,14 +10,15 @@ from fusion.hlo.literals import format_scalar
 from fusion.hlo.shape import Shape
 from fusion.region.axes import COLUMN, ROW, Digit, extent, flatten
 from fusion.region.region import Region
-from fusion.schedule.attention_tiles import attention_tiling
 from fusion.schedule.convolution_tiles import convolution_tiling
+from fusion.schedule.dot_tiles import dot_tiling
 from fusion.schedule.implicit_gemm import ImplicitGemm
-from fusion.schedule.loops import LoopPlan
+from fusion.schedule.loops import LoopPlan, unrounded
 from fusion.schedule.masks import Mask, find_masks
 from fusion.schedule.orientation import oriented
+from fusion.schedule.product_tiles import WGMMA_ROWS
 from fusion.schedule.row_tiles import row_tiling
-from fusion.schedule.tiling import Kind, Tile, Tiling, ceil_div
+from fusion.schedule.tiling import LEAST_SIDE, Kind, Tile, Tiling, ceil_div
 from fusion.target.devices import Device
 
 
@@ -26,7 +27,7 @@ class Schedule:
     """An oriented region, with its sweeps and its tiles. `choose_schedule` makes one, and `kernel.lower` reads it.
 
     The programs of a grid divide the rows. Each holds the columns whole (resident), loops over them (streamed),
-    or loops over one part of them (split). Any other axis is held whole, unless the tiles give it a width.
+    or loops over one part of them (split). A depth or a width has the blocks of its contraction.
     For a softmax of 4096 by 131,072, one program takes a row, and makes two sweeps over it in blocks of 4096.
     """
 
@@ -60,7 +61,7 @@ class Schedule:
     @cached_property
     def masks(self) -> list[Mask]:
         """The conditions by which the loop skips blocks."""
-        return find_masks(self.loops)
+        return [] if self.kind is Kind.RESIDENT else find_masks(self.loops)
 
     @cached_property
     def windows(self) -> ImplicitGemm | None:
@@ -85,12 +86,22 @@ class Schedule:
         return min(tile.columns for tile in self.tiles)
 
     @property
+    def merging_tile(self) -> Tile:
+        """Of the launch that joins the parts. It has no loop to tune, but many parts of a width need many programs."""
+        tile = self.tiles[0]
+        if self.region.outer_dots and self.tiled_rows > WGMMA_ROWS:
+            return tile._replace(rows=LEAST_SIDE)
+        return tile
+
+    @property
     def part_length(self) -> int:
         """The columns of one part. Every tile divides it."""
         return ceil_div(self.length, self.tiling.parts * self.widest_block) * self.widest_block
 
     def programs(self, tile: Tile, parts: int) -> int:
-        across = self.windows.bundles * ceil_div(self.windows.columns, tile.width) if self.windows else 1
+        across = self.loops.width_blocks
+        if self.windows:
+            across = self.windows.bundles * ceil_div(self.windows.columns, tile.width)
         return self._row_groups(tile) * parts * across
 
     def segment(self, digit: Digit) -> int:
@@ -100,18 +111,26 @@ class Schedule:
     @cached_property
     def finishers(self) -> dict[Instruction, "Schedule"]:
         """For each result that leaves the kernel as partial results, the launch that joins them."""
-        reduces = {result: self.loops.partial_reduction(result) for result in self.region.body.results}
+        reduces = {result: self.partial_reduction(result) for result in self.region.body.results}
         return {
             result: choose_schedule(_finishing_region(reduce, self._partials(reduce), result.shape.dtype), self.device)
             for result, reduce in reduces.items()
             if reduce
         }
 
+    def partial_reduction(self, result: Instruction) -> Instruction | None:
+        """The reduction that this result is, but for its final rounding, if a further launch finishes it."""
+        reduce = unrounded(result)
+        is_divided = self.tiling.divides_steps and self.region.is_tile_sum(reduce)
+        return reduce if is_divided or self.region.is_partial(reduce) else None
+
     def _row_groups(self, tile: Tile) -> int:
         return self.loops.rows.groups * ceil_div(self.tiled_rows, tile.rows * self.tiling.row_steps)
 
     def _partials(self, reduce: Instruction) -> int:
         """How many partial results the kernel leaves for each element of a reduction."""
+        if self.region.is_tile_sum(reduce):
+            return self.tiling.parts
         rows, columns = self.region.reduced_digits(reduce)
         count = extent([rows], ROW)
         if self.region.is_column_sum(reduce):
@@ -123,11 +142,23 @@ def choose_schedule(region: Region, device: Device, kind: Kind | None = None) ->
     """The schedule that the tile table for such regions prefers, or the one of the given kind."""
     region = oriented(region)
     loops = LoopPlan(region, device, online=True)
-    table = convolution_tiling if region.windowed else attention_tiling if region.contractions else row_tiling
+    table = convolution_tiling if region.windowed else dot_tiling if region.contractions else row_tiling
     tiling = table(loops, device, kind)
     if any(value.shape.size >= 2**31 - 2**16 for value in region.body.parameters):  # also one that is only sliced
         tiling = replace(tiling, wide_offsets=True)
     return Schedule(region, device, tiling)
+
+
+def misfit(region: Region, device: Device) -> str:
+    """Why no schedule can hold a region that the matcher has proposed; empty if one can."""
+    if not region.inner_dots:
+        return ""
+    loops = LoopPlan(oriented(region), device, online=True)
+    if any(sweep.segment_sums for sweep in loops.sweeps):
+        return "a kernel with dots cannot sum over a part of its columns"
+    if loops.column_sums and loops.rows.tiled != (loops.region.summed_rows,):
+        return "the rows that one of its sums removes are not those that share the operands of its dots"
+    return ""
 
 
 def _finishing_region(reduce: Instruction, count: int, dtype: str) -> Region:

@@ -5,6 +5,7 @@ from enum import StrEnum
 from typing import NamedTuple
 
 MOST_TILES = 4  # for the autotuner
+LEAST_SIDE = 16  # of a tile that reaches the matrix units
 
 
 class Kind(StrEnum):
@@ -32,6 +33,7 @@ class Tiling:
     tiles: tuple[Tile, ...]  # to autotune over; the first is the model's choice
     row_steps: int = 1  # tiles of rows that one resident program adds into its column sums
     parts: int = 1  # programs that share the columns of a row
+    divides_steps: bool = False  # whether the parts share the steps of a tile sum instead
     wide_offsets: bool = False  # whether addresses need 64 bits
     vector: int = 1  # adjacent columns that one thread loads
     bundle: int = 1  # groups of a convolution that one program takes together
@@ -49,6 +51,11 @@ def ceil_div(dividend: int, divisor: int) -> int:
 def power_of_two_above(value: int) -> int:
     """The least power of two that is at least `value`."""
     return 1 << max(value - 1, 0).bit_length()
+
+
+def padded(size: int) -> int:
+    """The side of a dot's tile that holds so many elements."""
+    return max(power_of_two_above(size), LEAST_SIDE)
 
 
 def power_of_two_below(value: float) -> int:

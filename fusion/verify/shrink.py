@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from fusion.hlo.convolutions import Convolution, Labelled, window_text
-from fusion.match.convolutions import operand_maps
+from fusion.match.contractions import convolution_uses
 from fusion.region.axes import COLUMN, ROW, STEP, Digit
 from fusion.region.copies import resized
 from fusion.region.factors import Factors
@@ -86,7 +86,7 @@ def _with_smaller_images(region: Region) -> Region:
     instruction.attributes = {**instruction.attributes, "window": window_text(windows)}
     for operand, array, by_label in zip(instruction.operands, (whole.lhs, whole.rhs), (lhs, rhs), strict=True):
         operand.shape = replace(operand.shape, dims=tuple(by_label[label] for label in array.labels))
-    maps |= {operand.name: axis_map for operand, axis_map in operand_maps(instruction, maps[instruction.name])}
+    maps |= {operand.name: axis_map for operand, axis_map in convolution_uses(instruction, maps[instruction.name])}
     return replace(smaller, maps=maps)
 
 

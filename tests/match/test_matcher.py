@@ -22,7 +22,7 @@ def match(text, refused=("dot", "custom-call", "all-reduce", "concatenate", "gat
     candidates, missed = [], []
     for seed in matcher.seeds():
         if isinstance(proposal := next(matcher.proposals(seed)), Obstacle):
-            missed.append(Missed(seed, proposal))
+            missed.append(Missed(seed.instruction, proposal))
         else:
             matcher.commit(proposal)
             candidates += proposal

@@ -57,8 +57,7 @@ def in_three_passes(q, k, v):
         (returning("probabilities"), "used-elsewhere", "the probabilities"),
         (returning("scores"), "used-elsewhere", "the scores"),
         (returning("mean"), "used-elsewhere", "the probabilities"),
-        (values_from_the_max, "outside-dependency", "may have to wait"),
-        (expected_score, "outside-dependency", "may have to wait"),
+        (expected_score, "axis-mismatch", "not those of a matrix"),
         (in_three_passes, "unsupported-op", "dot_tf32_tf32_f32_x3"),
     ],
 )
@@ -73,6 +72,7 @@ def test_the_row_fusion_is_kept_with_a_reason(function, code, words):
     ("function", "patterns"),
     [
         (returning("another product"), ["attention"]),
+        (values_from_the_max, ["attention"] * 2),
         (partial(attend, weights=partial(nn.softmax, axis=-2)), ["attention"] * 2),
         (jax.grad(total), ["attention", "attention-backward"]),
         (jax.value_and_grad(total, 2), ["attention", "attention-backward"]),
@@ -93,9 +93,9 @@ def test_the_gradient_of_a_loss_is_not_mistaken_for_attention():
 
 
 @pytest.mark.parametrize("shapes", [heads(9, 20, 257, 16), heads(9, 20, 16, 257)])
-def test_a_head_above_256_is_refused(shapes):
+def test_a_head_may_have_any_size(shapes):
     for report in reports(attend, *Program(attend, shapes).arguments(bf16)):
-        assert [(entry.pattern, entry.not_attention) for entry in report.fusions] == [("softmax", "large-head")]
+        assert [entry.pattern for entry in report.fusions] == ["attention"]
 
 
 @pytest.mark.parametrize(
@@ -123,13 +123,13 @@ def test_both_forward_passes_of_a_rematerialised_step_fuse():
         assert [entry.pattern for entry in report.fusions].count("attention") == 2
 
 
-def test_a_norm_of_the_queries_keeps_its_own_kernel():
+def test_a_norm_of_the_queries_joins_attention_and_one_of_the_keys_does_not():
     def normed(q, k, v):
         return nn.standardize(attend(nn.standardize(q), nn.standardize(k), v))
 
     for report in reports(normed, *ARGUMENTS):
-        assert [entry.pattern for entry in report.fusions].count("layer-norm") == 3
-        assert len(report.fusions) == 4 and not report.missed
+        assert [entry.pattern for entry in report.fusions].count("layer-norm") == 2
+        assert len(report.fusions) == 3 and not report.missed
 
 
 @pytest.mark.parametrize("name", ["library, lengths", "self-attention", "causal, cached", "logsumexp too", "gated"])

@@ -1,4 +1,4 @@
-"""How an instruction can take part in a region: computed once, recomputed wherever needed, or loaded."""
+"""How a region gets each operand: it computes it once, recomputes it wherever it is needed, or loads it."""
 
 from collections.abc import Collection
 from functools import cache
@@ -9,6 +9,7 @@ from fusion.hlo.indexing import MAY_BE_SHARDED
 from fusion.hlo.ir import Computation, Instruction, post_order
 from fusion.match.dataflow import Dataflow
 from fusion.match.remarks import Obstacle, RemarkCode
+from fusion.match.storage import FUSED_BY_XLA, is_in_memory, must_be_stored
 from fusion.region.axes import COLUMN, ROW, AxisMap, before_view, extent
 from fusion.region.moves import depth_of, operand_maps, private_digits
 from fusion.target.rates import instructions_for
@@ -16,31 +17,16 @@ from fusion.target.support import Predicate
 
 Use = tuple[Instruction, AxisMap]  # a value, as one consumer sees it
 
-_CHEAP = frozenset(
-    {
-        "abs",
-        "add",
-        "and",
-        "compare",
-        "convert",
-        "maximum",
-        "minimum",
-        "multiply",
-        "negate",
-        "not",
-        "or",
-        "select",
-        "subtract",
-    }
-)
-_XLA_LOOP_FUSES = opcodes.ELEMENTWISE | opcodes.VIEWS | opcodes.INDEXING | opcodes.GENERATORS
-_MOST_RECOMPUTED, _MOST_MEASURED = 32, 400  # instructions, for one value
-_READ_BY_LOOPS = opcodes.ELEMENTWISE | opcodes.MOVES | {"reduce"}
+_CHEAP = opcodes.names("abs add and compare convert maximum minimum multiply negate not or select subtract")
+_MOST_RECOMPUTED = 32  # instructions, for one value
+_MOST_MEASURED = 400
 _LONGEST_RECOMPUTED = 100  # instructions behind a move
-_DEEPEST_MOVES, _MOST_PIECES = 4, 8
+_DEEPEST_MOVES = 4
+_MOST_PIECES = 8
 _MOST_RECOMPUTED_PER_ROW = 8
 _INSTRUCTIONS_WORTH_A_LOAD = 20  # about as long as the cache takes to deliver an element
-_LOOKAHEAD, _LOOKAHEAD_BEHIND_MOVES = 5, 16  # steps
+_LOOKAHEAD = 5  # instructions
+_LOOKAHEAD_BEHIND_MOVES = 16
 
 
 class Roles:
@@ -57,7 +43,9 @@ class Roles:
         helpers: Collection[Instruction],
         is_supported: Predicate,
     ) -> None:
-        self.graph, self.helpers, self.is_supported = graph, helpers, is_supported
+        self.graph = graph
+        self.helpers = helpers
+        self.is_supported = is_supported
         self._obstacles: dict[Instruction, Obstacle | None] = {}
         # Instructions needed to compute a value from smaller ones, or from nothing.
         self._expansion_cost: dict[Instruction, int] = {}
@@ -74,9 +62,12 @@ class Roles:
             self._obstacles[instruction] = self._find_obstacle(instruction)
         return self._obstacles[instruction]
 
+    def is_free(self, instruction: Instruction) -> bool:
+        return instruction not in self.graph.claimed and not self.obstacle(instruction)
+
     def is_available(self, instruction: Instruction) -> bool:
         is_row_code = instruction.opcode in opcodes.ELEMENTWISE or instruction.opcode in ("reduce", "transpose")
-        return is_row_code and instruction not in self.graph.claimed and not self.obstacle(instruction)
+        return is_row_code and self.is_free(instruction)
 
     def expands(self, instruction: Instruction, most: int = _MOST_RECOMPUTED) -> bool:
         """Whether at most this many instructions compute it from smaller values, or from nothing."""
@@ -86,18 +77,18 @@ class Roles:
         """Whether each region that needs it computes it for itself, because that beats loading it."""
         if instruction in self.helpers:
             return instruction.opcode != "reduce"
-        if instruction.opcode == "transpose" and self.must_be_stored(instruction, but_for=opcodes.PRODUCTS):
+        if instruction.opcode == "transpose" and must_be_stored(instruction, self.graph, but_for=opcodes.PRODUCTS):
             return False  # a kernel can write it in place of its operand; a dot reads either order
         wanted = (
             instruction.opcode in opcodes.VIEWS
             or self.expands(instruction)
-            or (_widens(instruction) and not self.must_be_stored(instruction))
+            or (widens(instruction) and not must_be_stored(instruction, self.graph))
         )
-        return wanted and instruction not in self.graph.claimed and not self.obstacle(instruction)
+        return wanted and self.is_free(instruction)
 
     def recomputed_from(self, instruction: Instruction, axis_map: AxisMap, rows: int) -> list[Use] | None:
         """What a region reads to recompute this use; None if it has to load or own the value instead."""
-        if self._is_a_table(instruction, axis_map, rows):
+        if self.is_a_table(instruction, axis_map, rows):
             return None
         if self.is_recomputed(instruction):
             if instruction.opcode in opcodes.MOVES:  # `restate` added it, so it cannot be loaded
@@ -119,19 +110,12 @@ class Roles:
     def is_worth_recomputing(self, value: Instruction) -> bool:
         """For a value that a region cannot own, because it reads the value at moved indices or not alone."""
         if value not in self._recomputable:
-            is_free = value not in self.graph.claimed and not self.obstacle(value)
-            is_short = (
-                len(list(islice(post_order([value], self._loop_operands), _LONGEST_RECOMPUTED + 1)))
-                <= _LONGEST_RECOMPUTED
-            )
-            self._recomputable[value] = is_free and is_short and not self._is_repeated(value)
-        is_stored = value.opcode not in opcodes.MOVES and self.must_be_stored(value)
-        return (
-            self._recomputable[value]
-            and value not in self.graph.claimed
-            and not is_stored
-            and self.pays_to_absorb(value, _LOOKAHEAD_BEHIND_MOVES)
-        )
+            cone = islice(post_order([value], self._loop_operands), _LONGEST_RECOMPUTED + 1)
+            is_needed_once = self._is_repeated(value) or self._is_compared_with_its_extremum(value)
+            self._recomputable[value] = len(list(cone)) <= _LONGEST_RECOMPUTED and not is_needed_once
+        is_stored = value.opcode not in opcodes.MOVES and must_be_stored(value, self.graph)
+        is_possible = self._recomputable[value] and self.is_free(value) and not is_stored
+        return is_possible and self.pays_to_absorb(value, _LOOKAHEAD_BEHIND_MOVES)
 
     def _read_in_place(self, instruction: Instruction, axis_map: AxisMap, rows: int) -> list[Use] | None:
         """A move or a short reduction that feeds whole rows. Smaller ones cost XLA little."""
@@ -141,7 +125,8 @@ class Roles:
             return None
         if instruction.opcode != "reduce":
             return moved_uses(instruction, axis_map) if self.is_worth_recomputing(instruction) else None
-        dims, axes = instruction.operands[0].shape.dims, instruction.dimensions
+        dims = instruction.operands[0].shape.dims
+        axes = instruction.dimensions
         is_short = len(axes) == 1 and dims[axes[0]] <= _MOST_PIECES and reducers.starts_neutral(instruction)
         if not is_short or depth or instruction in self.helpers or not self.is_worth_recomputing(instruction):
             return None
@@ -151,9 +136,15 @@ class Roles:
     def _loop_operands(self, value: Instruction) -> list[Instruction]:
         """Those that would be recomputed with it."""
         are_large = (operand for operand in value.operands if operand.shape.size * _MOST_PIECES >= value.shape.size)
-        return [each for each in are_large if each.opcode in _XLA_LOOP_FUSES and not self.must_be_stored(each)]
+        return [each for each in are_large if each.opcode in FUSED_BY_XLA and not must_be_stored(each, self.graph)]
 
-    def _is_a_table(self, value: Instruction, axis_map: AxisMap, rows: int) -> bool:
+    def _is_compared_with_its_extremum(self, value: Instruction) -> bool:
+        """As in the gradient of a max. Two computations may round differently, and then no element equals the max."""
+        users = self.graph.users[value]
+        has_extremum = any(u.opcode == "reduce" and reducers.combiner(u) in ("maximum", "minimum") for u in users)
+        return has_extremum and any(user.opcode == "compare" for user in users)
+
+    def is_a_table(self, value: Instruction, axis_map: AxisMap, rows: int) -> bool:
         """Whether many rows share a costly value that varies along each, as heads share RoPE's sines."""
         if value not in self._costly or value.opcode in opcodes.VIEWS or value in self.helpers:
             return False
@@ -171,33 +162,13 @@ class Roles:
         found = post_order([value], readers)
         return any(each.opcode == "broadcast" and each.shape.size > value.shape.size for each in found)
 
-    def must_be_stored(self, instruction: Instruction, but_for: Collection[str] = ()) -> bool:
-        """Whether something that can only read memory, such as a dot or the caller, uses this value."""
-        pending = [instruction]
-        while pending:
-            value = pending.pop()
-            if value is self.graph.root:
-                return True
-            for user in self.graph.users[value]:
-                if user.opcode not in opcodes.VIEWS:
-                    if user.opcode not in _READ_BY_LOOPS and user.opcode not in but_for:
-                        return True
-                elif user.shape.size == value.shape.size:
-                    pending.append(user)
-        return False
-
-    def is_in_memory(self, value: Instruction) -> bool:
-        """Whether XLA stores it whatever a kernel does."""
-        is_fusible = value.opcode in _XLA_LOOP_FUSES and value.opcode != "dynamic-update-slice"
-        return not is_fusible or value in self.graph.claimed or self.must_be_stored(value)
-
     def pays_to_absorb(self, producer: Instruction, lookahead: int = _LOOKAHEAD) -> bool:
         """False where XLA would have to store something wider for us than the producer's own result."""
 
         @cache
         def extra_traffic(value: Instruction, lookahead: int) -> int:
             """Bytes that cross memory only because a region, not XLA's own loop, consumes `value`."""
-            if self.expands(value) or self.is_in_memory(value):
+            if self.expands(value) or is_in_memory(value, self.graph):
                 return 0
             written_and_read = 2 * value.shape.bytes
             if not lookahead or self.obstacle(value):
@@ -207,7 +178,8 @@ class Roles:
         return sum(extra_traffic(operand, lookahead) for operand in set(producer.operands)) <= 2 * producer.shape.bytes
 
     def _measure(self, instruction: Instruction) -> None:
-        opcode, operands = instruction.opcode, instruction.operands
+        opcode = instruction.opcode
+        operands = instruction.operands
         if opcode in opcodes.GENERATORS or (opcode == "broadcast" and instruction.shape.size > operands[0].shape.size):
             cost = 0
         elif opcode in opcodes.ELEMENTWISE or opcode in opcodes.VIEWS:
@@ -251,7 +223,7 @@ def moved_uses(instruction: Instruction, axis_map: AxisMap) -> list[Use]:
     return list(zip(instruction.operands, operand_maps(instruction, axis_map), strict=True))
 
 
-def _widens(instruction: Instruction) -> bool:
+def widens(instruction: Instruction) -> bool:
     if instruction.opcode != "convert":
         return False
     return dtypes.bits(instruction.operands[0].shape.dtype) < dtypes.bits(instruction.shape.dtype)

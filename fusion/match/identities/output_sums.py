@@ -12,11 +12,13 @@ from typing import NamedTuple
 from fusion.hlo import dtypes, opcodes, reducers
 from fusion.hlo.ir import Instruction, past_converts, post_order
 from fusion.hlo.literals import splat_value
+from fusion.hlo.names import Names
 from fusion.match.candidate import Candidate
-from fusion.match.editing import Editor
-from fusion.match.roles import Use
-from fusion.match.scores import Scores
+from fusion.match.cluster import Cluster
+from fusion.match.identities.roundings import with_unrounded_dot
+from fusion.match.operands import Use
 from fusion.region.axes import COLUMN, ROW, extent, flatten
+from fusion.region.editing import Editor
 
 _MOST_FACTORS = 40
 
@@ -35,15 +37,52 @@ class OutputSum(NamedTuple):
     def uses(self) -> list[Use]:
         return [self.cotangent, self.output, *(use for use, _ in self.scales)]
 
+    @property
+    def is_widened(self) -> bool:
+        """Whether the forward kernel stores the output a second time, in f32."""
+        return self.output[0].shape.dtype in dtypes.NARROW_FLOATS
 
-def output_sum(scores: Scores, statistic: Instruction, outputs: list[Instruction]) -> OutputSum | None:
+
+def output_sums(cluster: Cluster, kernels: list[list[Instruction]]) -> list[OutputSum]:
+    """The statistics of later kernels that need no sweep of their own. That pays where there is an outer dot anyway."""
+    first, *others = kernels
+    outputs = [value for value in first if value in cluster.outer and not cluster.keeps_columns(value)]
+    with_dots = [kernel for kernel in others if any(value in cluster.outer for value in kernel)]
+    statistics = (value for kernel in with_dots for value in kernel if value in cluster.statistics)
+    found = {statistic: _output_sum(cluster, statistic, outputs) for statistic in statistics}
+    # Along a row, dS cancels only if its statistic is summed from the same terms. A learned scalar needs that.
+    reduces = (value for kernel in others for value in kernel if value.opcode == "reduce")
+    if any(not cluster.keeps_columns(value) and not found.get(value) for value in reduces):
+        return []
+    return list(filter(None, found.values()))
+
+
+def with_output_sums(candidates: list[Candidate], sums: list[OutputSum], names: Names) -> list[Candidate]:
+    """The candidates were cut out with each sum's `uses` for the operands of its statistic."""
+    forward, *others = candidates
+    output_names = {each.output[0]: each.output[0].name for each in sums}
+    for output in dict.fromkeys(each.output[0] for each in sums if each.is_widened):
+        output_names[output] = names.fresh(f"{output.name}_f32")
+        forward = _with_f32_output(forward, output, output_names[output])
+    for number in range(len(others)):
+        for each in sums:
+            if each.statistic in others[number].covered:
+                others[number] = _with_output_sum(others[number], each, output_names[each.output[0]])
+        # The statistic no longer sees the rounding of dO Vᵀ, and what it is subtracted from has to agree.
+        for inner in dict.fromkeys(each.inner for each in sums):
+            others[number] = with_unrounded_dot(others[number], inner.name)
+    return [forward, *others]
+
+
+def _output_sum(cluster: Cluster, statistic: Instruction, outputs: list[Instruction]) -> OutputSum | None:
     """The statistic in that form, from one of the forward pass's dots."""
     if reducers.combiner(statistic) != "add" or not reducers.starts_neutral(statistic):
         return None
-    summand = _Product(scores, scores.uses_of(statistic)[0])
+    summand = _Product(cluster, cluster.uses_of(statistic)[0])
     for output in outputs:
-        weights, values = sorted(scores.uses_of(output), key=lambda use: use[0] not in scores.wide)
-        forward = _Product(scores, weights)
+        weights, values = sorted(cluster.uses_of(output), key=lambda use: use != cluster.weights[output])
+        output_map = cluster.members[output].axis_map
+        forward = _Product(cluster, weights)
         ratio = summand.factors.copy()
         ratio.subtract(forward.factors)
         varying = [use for use, exponent in ratio.items() if exponent and extent(use[1], COLUMN) > 1]
@@ -51,45 +90,49 @@ def output_sum(scores: Scores, statistic: Instruction, outputs: list[Instruction
             continue
         if _hides_terms(forward, ratio, weights[0].shape.dtype):
             continue
-        if (inner := varying[0][0]) not in scores.inner or not scores.space.covers_rows(scores.maps[output]):
+        if (inner := varying[0][0]) not in cluster.inner or not cluster.space.covers_rows(output_map):
             continue
-        cotangent, same_values = sorted(scores.uses_of(inner), key=lambda use: extent(use[1], COLUMN))
-        has_head = any(digit.axis != ROW for digit in flatten(scores.maps[output]))
+        cotangent, same_values = sorted(cluster.uses_of(inner), key=lambda use: extent(use[1], COLUMN))
+        has_head = any(digit.axis != ROW for digit in flatten(output_map))
         # An f32 dO Vᵀ has rounding errors that a row shares, and only the statistic as written cancels those.
-        is_narrow = _origin(scores, cotangent)[0].shape.dtype in dtypes.HALVES
-        if has_head and is_narrow and _origin(scores, same_values) == _origin(scores, values):
+        is_narrow = _origin(cluster, cotangent)[0].shape.dtype in dtypes.HALVES
+        if has_head and is_narrow and _origin(cluster, same_values) == _origin(cluster, values):
             scales = [(use, exponent) for use, exponent in ratio.items() if exponent and use != varying[0]]
             is_negated = summand.is_negated != forward.is_negated
-            return OutputSum(statistic, inner, cotangent, scores.use_of(output), is_negated, scales)
+            return OutputSum(statistic, inner, cotangent, cluster.use_of(output), is_negated, scales)
     return None
 
 
-def with_wide_output(forward: Candidate, output: Instruction, name: str) -> Candidate:
+def _with_f32_output(forward: Candidate, output: Instruction, name: str) -> Candidate:
     """The forward kernel, with its dot in f32 as one more result of this name."""
     editor = Editor(replace(forward, new_values={**forward.new_values, name: output.name}))
 
     def rule(value: Instruction) -> Instruction:
         if value.name != output.name:
             return value
-        value.shape, editor.added_results[name] = value.shape.with_dtype("f32"), value
+        value.shape = value.shape.with_dtype("f32")
+        editor.added_results[name] = value
         return editor.convert(value, output.shape.dtype)
 
     return editor.rewritten(rule)
 
 
-def with_output_sum(backward: Candidate, found: OutputSum, output_name: str) -> Candidate:
-    """`backward` was cut out with `found.uses` for the statistic's operands, and reads the output by that name."""
+def _with_output_sum(backward: Candidate, found: OutputSum, output_name: str) -> Candidate:
+    """`backward` reads the output by that name."""
     editor = Editor(backward)
 
     def rule(value: Instruction) -> Instruction:
         if value.opcode == "parameter" and editor.operand_names[value.name] == found.output[0].name:
-            editor.operand_names[value.name], value.shape = output_name, value.shape.with_dtype("f32")
+            editor.operand_names[value.name] = output_name
+            value.shape = value.shape.with_dtype("f32")
         if value.name != found.statistic.name:
             return value
-        (cotangent, output, *scales), rows = value.operands, editor.maps[value.name]
+        cotangent, output, *scales = value.operands
+        rows = editor.maps[value.name]
         head = tuple(digit for digit in editor.digits(found.output[1]) if digit.axis != ROW)
         factors = (editor.convert(editor.arranged(each, [*rows, head]), "f32") for each in (cotangent, output))
-        terms, zero = editor.elementwise("multiply", *factors), editor.placed(editor.builder.scalar("f32", "0"), ())
+        terms = editor.elementwise("multiply", *factors)
+        zero = editor.splat("f32", 0, ())
         total = editor.placed(
             editor.builder.reduce(terms, zero, [len(rows)], reducers.make_reducer("add", "f32")), rows
         )
@@ -105,15 +148,16 @@ def with_output_sum(backward: Candidate, found: OutputSum, output_name: str) -> 
 
 
 class _Product:
-    """A wide value as a sign, factors with exponents, and the conditions outside which it is zero. Roundings aside."""
+    """A full value as a sign, factors with exponents, and the conditions outside which it is zero. Roundings aside."""
 
-    def __init__(self, scores: Scores, use: Use) -> None:
+    def __init__(self, cluster: Cluster, use: Use) -> None:
         self.factors: Counter[Use] = Counter()
         self.masks: set[Use] = set()
         self.is_negated = False
         pending = [(use, 1)]
         for use, exponent in pending:
-            value, uses = use[0], scores.inputs_of(use) or []
+            value = use[0]
+            uses = cluster.inputs_of(use) or []
             is_open = bool(uses) and len(pending) < _MOST_FACTORS and extent(use[1], COLUMN) > 1
             opcode = (
                 value.opcode if is_open and all(u.shape.dtype in dtypes.FLOATS for u in value.operands[-1:]) else ""
@@ -124,10 +168,10 @@ class _Product:
             elif opcode == "divide":
                 pending += [(uses[0], exponent), (uses[1], -exponent)]
             elif opcode == "select" and exponent > 0 and splat_value(value.operands[2]) == 0:
-                self.masks.add(_origin(scores, uses[0]))
+                self.masks.add(_origin(cluster, uses[0]))
                 pending.append((uses[1], exponent))
             else:
-                self.factors[_origin(scores, use, through=opcodes.VIEWS)] += exponent
+                self.factors[_origin(cluster, use, through=opcodes.VIEWS)] += exponent
 
 
 def _hides_terms(weights: _Product, ratio: Counter[Use], dtype: str) -> bool:
@@ -144,5 +188,5 @@ def _may_be_tiny(factor: Instruction) -> bool:
     return factor.opcode not in opcodes.EXPONENTIALS and not is_mask and splat_value(factor) is None
 
 
-def _origin(scores: Scores, use: Use, through: frozenset[str] = opcodes.VIEWS | {"convert"}) -> Use:
-    return next(post_order([use], lambda each: (scores.inputs_of(each) or []) if each[0].opcode in through else []))
+def _origin(cluster: Cluster, use: Use, through: frozenset[str] = opcodes.VIEWS | {"convert"}) -> Use:
+    return next(post_order([use], lambda each: (cluster.inputs_of(each) or []) if each[0].opcode in through else []))

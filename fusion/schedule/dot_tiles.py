@@ -1,4 +1,4 @@
-"""Attention's tiles. Tests hold them against the compiler's spills and shared memory."""
+"""The tile table of regions with dots. Tests hold them against the compiler's spills and shared memory."""
 
 import math
 from dataclasses import replace
@@ -7,31 +7,33 @@ from fusion.hlo import dtypes, reducers
 from fusion.hlo.ir import Instruction, past_views
 from fusion.region.axes import COLUMN, ROW, STEP, storage_digits
 from fusion.region.region import Region
-from fusion.schedule.contractions import Contraction
 from fusion.schedule.loops import LoopPlan
 from fusion.schedule.product_tiles import (
-    LEAST_SIDE,
     LEAST_SUM_OF_A_PART,
     WGMMA_ROWS,
     best_tiles,
-    padded,
     parts_for,
     product_tiling,
     stages_for,
-    summed_at_once,
 )
-from fusion.schedule.tiling import Kind, Tile, Tiling, ceil_div
+from fusion.schedule.registers import Pressure
+from fusion.schedule.tiling import LEAST_SIDE, Kind, Tile, Tiling, ceil_div, padded
 from fusion.target.devices import Device, architecture, is_nvidia
 from fusion.target.products import uses_matrix_units
 
-_MOST_TILES, _MOST_BACKWARD_TILES = 3, 2  # each takes seconds to compile
-_WIDEST_BLOCK, _LONG_ROW = 128, 2048
+_MOST_TILES = 3  # each takes seconds to compile
+_MOST_BACKWARD_TILES = 2
+_WIDEST_BLOCK = 128
+_LONG_ROW = 2048
 _KEYS_PER_QUERY_TO_SPLIT = 16
 _RARE_BLOCK = 32
+_LEAST_STEPS = 8  # of a tile sum, for each program that leaves a partial result
+_LONGEST_RESIDENT_ROW = 256
+_RESIDENT_TILES = ((64, 4), (64, 8), (32, 8), (16, 8))  # rows and warps
 
 # Rows, columns, warps and stages, best guess first, by what the dots multiply in. The last ones fit anywhere.
 _SMALLEST = ((32, 32, 8, 2), (32, 16, 8, 2), (32, 16, 4, 2), (16, 16, 4, 2), (16, 16, 8, 2), (16, 16, 8, 1))
-_ATTENTION_TILES = {
+_LOOPED_TILES = {
     "half": (
         (128, 64, 8, 3),
         (128, 128, 8, 3),
@@ -48,9 +50,35 @@ _ATTENTION_TILES = {
 }
 
 
-def attention_tiling(plan: LoopPlan, device: Device, kind: Kind | None) -> Tiling:
-    region, footprint = plan.region, _Footprint(plan, device)
-    queries, keys = region.space.rows // plan.rows.groups, region.space.columns
+def dot_tiling(plan: LoopPlan, device: Device, kind: Kind | None) -> Tiling:
+    """Resident if that saves multiplying twice; otherwise streamed, or split where rows are few."""
+    resident = _resident(plan.region, device) if kind in (None, Kind.RESIDENT) else None
+    return resident or _looped(plan, device, kind)
+
+
+def _resident(region: Region, device: Device) -> Tiling | None:
+    """For a short row that inner dots make and several sweeps read, as in a norm after a dot."""
+    if region.outer_dots or region.space.columns > _LONGEST_RESIDENT_ROW or STEP in region.axes:
+        return None
+    plan = LoopPlan(region, device, online=False)
+    if len(plan.sweeps) < 2:
+        return None
+    pressure = Pressure(plan, resident=True)
+    footprint = _Footprint(plan, device)
+    most_rows = padded(region.space.rows // plan.rows.groups)
+    for rows, warps in _RESIDENT_TILES:
+        tile = Tile(min(rows, most_rows), padded(region.space.columns), warps)
+        if pressure.fits(tile, device) and footprint.fits_without_a_loop(tile):
+            return replace(product_tiling(region, (tile,), parts=1), kind=Kind.RESIDENT, repeats_last_row=True)
+    return None
+
+
+def _looped(plan: LoopPlan, device: Device, kind: Kind | None) -> Tiling:
+    """Rows and columns are called queries and keys here, as in attention, on which the table was fitted."""
+    region = plan.region
+    footprint = _Footprint(plan, device)
+    queries = region.space.rows // plan.rows.groups
+    keys = region.space.columns
     least_rows = max(architecture(device).warp_group_rows if footprint.family != "f32" else 0, LEAST_SIDE)
 
     def fitted(rows: int, columns: int, warps: int, stages: int) -> Tile:
@@ -58,33 +86,34 @@ def attention_tiling(plan: LoopPlan, device: Device, kind: Kind | None) -> Tilin
         warps = max(warps * fewer // rows, 4) if rows > WGMMA_ROWS else warps
         return Tile(fewer, min(columns, padded(keys)), warps, stages_for(stages, device))
 
-    candidates = [fitted(*shape) for shape in _ATTENTION_TILES[footprint.family]]
+    candidates = [fitted(*shape) for shape in _LOOPED_TILES[footprint.family]]
     if keys >= _LONG_ROW and keys % _WIDEST_BLOCK == 0:
         # The widest blocks take the fewest instructions for each score, but waste the most on a diagonal or an end.
         candidates.sort(key=lambda tile: tile.columns < _WIDEST_BLOCK)
-    work = region.space.rows * keys * sum(_head(plan, each) for each in plan.contractions.values())
+    work = region.space.rows * keys * sum(each.length for each in plan.contractions.values())
     by_shape = {tile[:3]: tile for tile in reversed(best_tiles(candidates, footprint.of, work, device))}
     most = _MOST_TILES if footprint.is_forward else _MOST_BACKWARD_TILES
     tiles = tuple(sorted(by_shape.values(), key=candidates.index))[:most]
-    programs = plan.rows.groups * ceil_div(queries, tiles[0].rows)
+    if plan.column_sums:  # the tiles share one buffer of partial results
+        tiles = tuple(tile for tile in tiles if tile.rows == tiles[0].rows)
+    programs = plan.rows.groups * ceil_div(queries, tiles[0].rows) * plan.width_blocks
     # With many queries, a second launch would cost more than idle processors do.
     may_split = len(plan.sweeps) == 1 and (kind is Kind.SPLIT or keys >= _KEYS_PER_QUERY_TO_SPLIT * queries)
     wanted = min(2 * architecture(device).processors // programs, keys // LEAST_SUM_OF_A_PART)
     parts = parts_for(wanted, kind) if may_split else 1
-    if plan.stores_tiles and kind is not Kind.STREAMED:  # parts cost nothing here, since there is nothing to merge
+    if plan.only_stores and kind is not Kind.STREAMED:  # parts cost nothing here, since there is nothing to merge
         parts = min(
             ceil_div(4 * architecture(device).processors, programs), ceil_div(keys, max(t.columns for t in tiles))
         )
-    tiling = product_tiling(region, tiles, parts)
-    return replace(tiling, repeats_last_row=True, rare_columns=min(_RARE_BLOCK, *(tile.columns for tile in tiles)))
-
-
-def _head(plan: LoopPlan, contraction: Contraction) -> int:
-    return plan.region.axes.get(contraction.summed if contraction.is_inner else contraction.free, 1)
+    step_parts = min(ceil_div(4 * architecture(device).processors, programs), region.axes.get(STEP, 1) // _LEAST_STEPS)
+    divides_steps = step_parts > 2 * parts and kind is not Kind.STREAMED
+    tiling = product_tiling(region, tiles, step_parts if divides_steps else parts)
+    rare_columns = min(_RARE_BLOCK, *(tile.columns for tile in tiles))
+    return replace(tiling, divides_steps=divides_steps, repeats_last_row=True, rare_columns=rare_columns)
 
 
 class _Footprint:
-    """Estimates of an attention tile's shared memory and registers, fitted to what Triton 3.6 and 3.9 compile."""
+    """Estimates of a tile's shared memory and registers, fitted to what Triton 3.6 and 3.9 compile."""
 
     def __init__(self, plan: LoopPlan, device: Device) -> None:
         region, dots = plan.region, plan.contractions.values()
@@ -94,10 +123,8 @@ class _Footprint:
         has_units = all(uses_matrix_units(each, device) for each in types)
         self.family = "f32" if not has_units else "tf32" if "tf32" in types else "half"
         self._size = 2 if self.family == "half" else 4
-        sides = {
-            dot: summed_at_once(dot, _head(plan, dot), device) if dot.is_inner else padded(_head(plan, dot))
-            for dot in dots
-        }
+        sides = {dot: dot.block * dot.blocks if dot.is_inner and dot.is_held else dot.block for dot in dots}
+        self._shared_bytes_of_device = architecture(device).shared_kib * 1024
         self._depth = sum(side for dot, side in sides.items() if dot.is_inner)
         self._width = sum(sides.values()) - self._depth
         self._widest_result = max((side for dot, side in sides.items() if not dot.is_inner), default=0)
@@ -112,8 +139,10 @@ class _Footprint:
         self._block_side = sum(blocks.values())
         self._is_amd, self._has_wide_warps = not is_nvidia(device), architecture(device).warp_size == 64
         self._loads = [_load(region, p) for p in region.body.parameters if plan.spans[p] == {ROW, COLUMN}]
+        stores = [value for sweep in plan.sweeps for value in sweep.stores]
+        self._stored_bytes = max((dtypes.bits(value.shape.dtype) // 8 for value in stores), default=0)
         self._per_key = sum(_load(region, p)[0] for p in region.body.parameters if plan.spans[p] == {COLUMN})
-        self._is_padded = bool(region.space.columns % 64) or any(_head(plan, dot) % sides[dot] for dot in dots)
+        self._is_padded = bool(region.space.columns % 64) or any(dot.length % dot.block for dot in dots)
         self._has_tanh = any(value.opcode == "tanh" for value in region.body.instructions)
         operands = [p for p in region.body.parameters if plan.has_columns(p) and plan.spans[p] - {ROW, COLUMN}]
         self._vector = min((_load(region, operand)[1] for operand in operands), default=8)
@@ -125,6 +154,12 @@ class _Footprint:
     def of(self, tile: Tile) -> tuple[int, float]:
         return self._shared_bytes(tile), self._words(tile)
 
+    def fits_without_a_loop(self, tile: Tile) -> bool:
+        """Each operand of the inner dots may have a place of its own in shared memory."""
+        operands = (tile.rows + tile.columns) * self._depth * self._size
+        has_registers = self.family != "f32" or tile.rows * tile.columns <= 16 * 32 * tile.warps
+        return has_registers and operands + tile.rows * tile.columns * 4 <= self._shared_bytes_of_device
+
     def _shared_bytes(self, tile: Tile) -> int:
         scores, size = tile.rows * tile.columns, self._size
         block = tile.columns * self._block_side
@@ -135,7 +170,7 @@ class _Footprint:
         resident = (tile.rows * self._depth + block * self._are_computed) * size
         if self._has_steps:  # each step loads other queries, so they are in flight too
             return (in_flight + resident) * blocks + weights
-        in_loop = in_flight * blocks + weights
+        in_loop = in_flight * blocks + weights + scores * self._stored_bytes
         # On AMD, the queries only pass through on their way to registers.
         return max(in_loop + resident * (not self._is_amd), resident, tile.rows * self._widest_result * 4)
 
@@ -148,6 +183,7 @@ class _Footprint:
         words += tile.rows * tile.columns / threads * sum(size / 4 + 2 / vector for size, vector in self._loads)
         in_registers = self.family == "tf32" or self._are_computed
         words += tile.columns * (self._block_side / threads * (2 / self._vector + in_registers) + self._per_key / 52)
+        words += scores * max(self._inner_dots - 2, 0)
         words += 8 * (bool(further_dots) and self._is_after_3_6)
         words += 0.375 * self._depth * (self._has_steps and self._has_wgmma)  # the addresses of each step's queries
         if self.family == "f32":  # a thread holds its share of both operands

@@ -3,17 +3,30 @@
 from dataclasses import replace
 
 from fusion.hlo.ir import Instruction, past_views
+from fusion.hlo.softmax_sums import is_softmax_sum
 from fusion.match.candidate import Candidate
-from fusion.match.editing import Editor
+from fusion.match.cluster import Cluster
+from fusion.region.editing import Editor
 
 
-def with_stored_reciprocal(forward: Candidate, total: Instruction, name: str) -> Candidate:
+def with_reciprocals(candidates: list[Candidate], cluster: Cluster) -> list[Candidate]:
+    forward, *others = candidates
+    for total in cluster.statistics:
+        if total.shape.dtype == "f32" and total.name in forward.results and is_softmax_sum(total):
+            name = cluster.graph.names.fresh(f"{total.name}_reciprocal")
+            others = [_with_loaded_reciprocal(each, total, name) for each in others]
+            if any(name in each.operands for each in others):
+                forward = _with_stored_reciprocal(forward, total, name)
+    return [forward, *others]
+
+
+def _with_stored_reciprocal(forward: Candidate, total: Instruction, name: str) -> Candidate:
     """The forward kernel, with `1 / total` as one more result of this name."""
     editor = Editor(replace(forward, new_values={**forward.new_values, name: total.name}))
 
     def rule(value: Instruction) -> Instruction:
         if value.name == total.name:
-            one = editor.arranged(editor.placed(editor.builder.scalar("f32", "1"), ()), editor.maps[value.name])
+            one = editor.splat("f32", 1, editor.maps[value.name])
             editor.added_results[name] = editor.elementwise("divide", one, value)
             editor.added_results[name].shape = value.shape
         return value
@@ -21,9 +34,10 @@ def with_stored_reciprocal(forward: Candidate, total: Instruction, name: str) ->
     return editor.rewritten(rule)
 
 
-def with_loaded_reciprocal(backward: Candidate, total: Instruction, name: str) -> Candidate:
+def _with_loaded_reciprocal(backward: Candidate, total: Instruction, name: str) -> Candidate:
     """Each full-size division by the operand `total` becomes a multiplication by the operand of this name."""
-    editor, reciprocals = Editor(backward), dict[Instruction, Instruction]()
+    editor = Editor(backward)
+    reciprocals: dict[Instruction, Instruction] = {}
 
     def rule(value: Instruction) -> Instruction:
         if value.opcode != "divide" or not backward.region.space.is_full(editor.maps[value.name]):

@@ -1,20 +1,32 @@
-"""Rewriting the region of a candidate. Axis maps say how any two values line up, so the views follow from them."""
+"""Rewriting a region. Axis maps say how any two values line up, so the views follow from them."""
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Generic, TypeVar
 
-from fusion.hlo.builder import Builder
 from fusion.hlo.ir import Instruction, post_order
 from fusion.hlo.literals import Scalar, format_scalar
-from fusion.match.candidate import Candidate
+from fusion.hlo.rewriting import Rewriter
 from fusion.region.axes import AxisMap, Digits, flatten
 from fusion.region.factors import Factors
 from fusion.region.region import Region
 
 
-class Editor:
-    """Takes a candidate, and gives one in which a rule has replaced some instructions. What it adds gets a map.
+@dataclass(frozen=True, slots=True, eq=False)
+class Cutout:
+    """A region, with the names that its operands and results have outside it."""
+
+    region: Region
+    operands: tuple[str, ...]  # one for each parameter of the body
+    results: tuple[str, ...]  # the instructions whose values the body returns
+
+
+AnyCutout = TypeVar("AnyCutout", bound=Cutout)
+
+
+class Editor(Generic[AnyCutout]):
+    """Takes a cutout, and gives one in which a rule has replaced some instructions. What it adds gets a map.
 
     def doubled(value):
         return editor.elementwise("add", value, value) if value.name == "x" else value
@@ -22,35 +34,32 @@ class Editor:
     editor.rewritten(doubled)
     """
 
-    def __init__(self, candidate: Candidate) -> None:
-        self._candidate, self._region, self._factors = candidate, candidate.region, Factors(candidate.region)
-        self.builder = Builder(instruction.name for instruction in candidate.region.body.instructions)
-        self.maps = dict(candidate.region.maps)
-        self.operand_names = {
-            value.name: candidate.operands[int(value.literal)] for value in self._region.body.parameters
-        }
-        self.added_results: dict[str, Instruction] = {}  # by name; one that the candidate has is replaced
+    def __init__(self, cutout: AnyCutout) -> None:
+        self._cutout = cutout
+        self._factors = Factors(cutout.region)
+        self.builder = Rewriter(cutout.region.body)
+        self.maps = dict(cutout.region.maps)
+        self.operand_names = {each.name: cutout.operands[int(each.literal)] for each in cutout.region.body.parameters}
+        self.added_results: dict[str, Instruction] = {}  # by name; one that the cutout has is replaced
         self.dropped_results: set[str] = set()
 
-    def rewritten(self, rule: Callable[[Instruction], Instruction]) -> Candidate:
+    def rewritten(self, rule: Callable[[Instruction], Instruction]) -> AnyCutout:
         """`rule` gets a copy of each instruction, which it may change, and returns the value that takes its place."""
-        body, new = self._region.body, dict[Instruction, Instruction]()
-        for instruction in body.instructions:
-            if instruction.opcode != "tuple":
-                new[instruction] = rule(self.builder.keep(instruction.rewired(new)))
-        results = (
-            dict(zip(self._candidate.results, map(new.__getitem__, body.results), strict=True)) | self.added_results
-        )
+        builder = self.builder
+        body = builder.computation
+        builder.copy((each for each in body.instructions if each.opcode != "tuple"), lambda x, _: rule(builder.keep(x)))
+        results = dict(zip(self._cutout.results, map(builder.values.__getitem__, body.results), strict=True))
+        results |= self.added_results
         results = {name: value for name, value in results.items() if name not in self.dropped_results}
         live = set(post_order(results.values(), lambda value: value.operands))
-        self.builder.instructions = [value for value in self.builder.instructions if value in live]
-        parameters = [value for value in self.builder.instructions if value.opcode == "parameter"]
+        builder.instructions = [value for value in builder.instructions if value in live]
+        parameters = [value for value in builder.instructions if value.opcode == "parameter"]
         for number, parameter in enumerate(parameters):
             parameter.literal = str(number)
-        maps = {value.name: self.maps[value.name] for value in self.builder.instructions}
+        maps = {value.name: self.maps[value.name] for value in builder.instructions}
         return replace(
-            self._candidate,
-            region=Region(self.builder.build(body.name, *results.values()), maps),
+            self._cutout,
+            region=Region(builder.build(body.name, *results.values()), maps),
             operands=tuple(self.operand_names[parameter.name] for parameter in parameters),
             results=tuple(results),
         )
@@ -82,7 +91,8 @@ class Editor:
         axis_map = tuple(flatten([digits]) for digits in axis_map)
         if self.maps[value.name] == axis_map:
             return value
-        held, wanted = self.digits(self.maps[value.name]), self.digits(axis_map)
+        held = self.digits(self.maps[value.name])
+        wanted = self.digits(axis_map)
         ordered = tuple(digit for digit in wanted if digit in held)
         value = self.placed(self.builder.reshape(value, _sizes(held)), _spread(held))
         if ordered != held:

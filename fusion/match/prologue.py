@@ -1,0 +1,139 @@
+"""The code around a cluster's dots that a kernel redoes for each tile, because that costs less than storing it."""
+
+import math
+from collections.abc import Collection
+from itertools import islice
+
+from fusion.hlo import opcodes, reducers
+from fusion.hlo.indexing import moves_of
+from fusion.hlo.ir import Instruction, past_views, post_order
+from fusion.match.operands import Roles, Use, elementwise_uses, moved_uses, widens
+from fusion.match.storage import is_in_memory
+from fusion.region.axes import COLUMN, PLANE, ROW, Space, extent, flatten, leaves_the_plane, reduced_map
+from fusion.region.moves import depth_of
+
+_MOST_RECOMPUTED = 400  # instructions for one mask: loading it instead would rule out skipping
+_MOST_ABSORBED = 60  # instructions for one operand; a generator of random bits has more
+_ROWS_OF_A_TILE = 64
+
+Code = dict[Use, list[Use]]  # each use, with those that it is computed from
+
+
+class Prologue:
+    """Takes a use that is no member of the cluster, and says whether a kernel with dots computes it or loads it.
+
+    In `softmax(rms_norm(q) @ k.T + bias, where=causal)` the norm and the mask are computed. `k` and `bias` are loaded.
+    """
+
+    def __init__(self, space: Space, roles: Roles, members: Collection[Instruction]) -> None:
+        self._space = space
+        self._roles = roles
+        self._graph = roles.graph
+        self._members = members
+        self._known: dict[Use, list[Use] | None] = {}
+
+    def inputs_of(self, use: Use) -> list[Use] | None:
+        if use[0] in self._members:
+            return None
+        if use not in self._known:
+            self._known[use] = self._find_inputs(use)
+        return self._known[use]
+
+    def scales(self, operand: Use) -> Code:
+        """Such as `q * scale`. Each tile of rows reads an operand with columns again, so there only for one tile."""
+        code: Code = {}
+
+        def inputs_of(use: Use) -> list[Use]:
+            if self.inputs_of(use) is None and self._is_scaled(use[0]):
+                code[use] = elementwise_uses(*use)
+            return code.get(use) or self.inputs_of(use) or []
+
+        has_columns = extent(operand[1], COLUMN) > 1
+        if not has_columns or self._space.rows // extent(operand[1], ROW) <= _ROWS_OF_A_TILE:
+            list(post_order([operand], inputs_of))
+        return code
+
+    def norm(self, operand: Use, dots: Collection[Instruction]) -> Code:
+        """The code of an operand without columns, if that reduces along the depth and only these dots need it."""
+        depth = [digit for digit in flatten(operand[1]) if digit.axis not in PLANE]
+        if not depth or extent(operand[1], COLUMN) > 1:
+            return {}
+        length = math.prod(digit.size for digit in depth)
+        code: Code = {}
+
+        def inputs_of(use: Use) -> list[Use]:
+            found = self.inputs_of(use) or self._row_code(use, depth[0].axis, length)
+            if found and len(code) < 2 * _MOST_ABSORBED:
+                code[use] = found
+            return code.get(use, [])
+
+        private = set(dots)
+        for value, _ in reversed(list(post_order([operand], inputs_of))):
+            if value is not self._graph.root and private.issuperset(self._graph.users[value]):
+                private.add(value)
+        code = {use: inputs for use, inputs in code.items() if use[0] in private or self.inputs_of(use)}
+        cone = list(post_order([operand], lambda use: code.get(use, [])))
+        loads = {use[0] for use in cone if use not in code}
+        extra = sum(each.shape.bytes for each in loads if not is_in_memory(each, self._graph))
+        reduces = any(use[0].opcode == "reduce" and use in code for use in cone)
+        is_loadable = loads.isdisjoint(self._roles.helpers) and loads.isdisjoint(self._members)
+        return code if reduces and is_loadable and extra <= operand[0].shape.bytes else {}
+
+    def _row_code(self, use: Use, depth: str, length: int) -> list[Use] | None:
+        value, axis_map = use
+        if value in self._members or not self._roles.is_available(value) or not self._space.covers_rows(axis_map):
+            return None
+        if value.opcode in opcodes.ELEMENTWISE:
+            return elementwise_uses(value, axis_map)
+        if value.opcode != "reduce" or leaves_the_plane(axis_map) or not reducers.starts_neutral(value):
+            return None
+        operand, init = value.operands
+        operand_map = reduced_map(axis_map, operand.shape.dims, value.dimensions, length, depth)
+        return None if operand_map is None or depth_of(axis_map) else [(operand, operand_map), (init, ())]
+
+    def _find_inputs(self, use: Use) -> list[Use] | None:
+        value, axis_map = use
+        if self._is_worth_computing(use):
+            return elementwise_uses(value, axis_map)
+        is_read_many_times = leaves_the_plane(axis_map) and not self._space.is_full(axis_map)
+        if is_read_many_times and (value.opcode in opcodes.MOVES or value.opcode == "reduce"):
+            return self._window(use)
+        arrays = [operand for operand in value.operands if past_views(operand).shape.size == value.shape.size]
+        if is_read_many_times and len(arrays) > 1 and value not in self._roles.helpers:
+            return None
+        return self._roles.recomputed_from(value, axis_map, self._space.rows)
+
+    def _window(self, use: Use) -> list[Use] | None:
+        """Of all moves, a kernel takes only a plain window of what lies in memory."""
+        value, axis_map = use
+        if value.opcode not in ("dynamic-slice", "slice") or not self._roles.is_free(value) or depth_of(axis_map):
+            return None
+        is_plain = all(move.stride == 1 for move in moves_of(value)[0])
+        return moved_uses(*use) if is_plain and is_in_memory(past_views(value.operands[0]), self._graph) else None
+
+    def _is_worth_computing(self, use: Use) -> bool:
+        """Whether an elementwise value costs a kernel less to compute than XLA to store."""
+        value, axis_map = use
+        if value.opcode not in opcodes.ELEMENTWISE or not self._roles.is_free(value):
+            return False
+        if widens(value) or self._roles.expands(value, _MOST_RECOMPUTED):
+            return not (leaves_the_plane(axis_map) and self._roles.is_a_table(value, axis_map, self._space.rows))
+        if not self._space.is_full(axis_map):
+            return False
+        cone = list(islice(post_order([value], self._full_size_operands), _MOST_ABSORBED + 1))
+        loads = [v for v in cone if not self._full_size_operands(v) and not self._roles.expands(v, _MOST_RECOMPUTED)]
+        are_stored = all(each.opcode in ("parameter", "get-tuple-element", "dot") for each in loads)
+        is_smaller = sum(each.shape.bytes for each in loads) <= value.shape.bytes
+        return len(cone) <= _MOST_ABSORBED and (are_stored or is_smaller)
+
+    def _full_size_operands(self, value: Instruction) -> list[Instruction]:
+        roles = self._roles
+        is_computable = roles.is_available(value) or (value.opcode in opcodes.VIEWS and roles.is_recomputed(value))
+        if not is_computable or value.opcode == "reduce" or roles.expands(value, _MOST_RECOMPUTED):
+            return []
+        return [operand for operand in value.operands if operand.shape.size == value.shape.size]
+
+    def _is_scaled(self, value: Instruction) -> bool:
+        if value.opcode not in ("multiply", "divide") or len(self._graph.users[value]) > 1 or value in self._members:
+            return False
+        return self._roles.is_free(value) and any(past_views(operand).shape.size == 1 for operand in value.operands)

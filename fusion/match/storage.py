@@ -1,0 +1,33 @@
+"""The one quick guess at which values XLA keeps in memory. `plan/xla` has the careful one."""
+
+from collections.abc import Collection
+
+from fusion.hlo import opcodes
+from fusion.hlo.ir import Instruction
+from fusion.match.dataflow import Dataflow
+
+# XLA computes these inside the loop that reads them.
+FUSED_BY_XLA = opcodes.ELEMENTWISE | opcodes.VIEWS | opcodes.INDEXING | opcodes.GENERATORS
+_READ_BY_LOOPS = opcodes.ELEMENTWISE | opcodes.MOVES | {"reduce"}
+
+
+def must_be_stored(instruction: Instruction, graph: Dataflow, but_for: Collection[str] = ()) -> bool:
+    """Whether something that can only read memory, such as a dot or the caller, uses this value."""
+    pending = [instruction]
+    while pending:
+        value = pending.pop()
+        if value is graph.root:
+            return True
+        for user in graph.users[value]:
+            if user.opcode not in opcodes.VIEWS:
+                if user.opcode not in _READ_BY_LOOPS and user.opcode not in but_for:
+                    return True
+            elif user.shape.size == value.shape.size:
+                pending.append(user)
+    return False
+
+
+def is_in_memory(value: Instruction, graph: Dataflow) -> bool:
+    """Whether XLA stores it whatever a kernel does."""
+    is_fusible = value.opcode in FUSED_BY_XLA and value.opcode != "dynamic-update-slice"
+    return not is_fusible or value in graph.claimed or must_be_stored(value, graph)
