@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from fusion.hlo import opcodes
 from fusion.hlo.ir import Instruction, post_order
+from fusion.hlo.literals import splat_value
 from fusion.hlo.shape import Shape
 from fusion.match.dataflow import Dataflow
 from fusion.plan.xla.graph import (
@@ -139,6 +140,8 @@ def _node(value: Instruction, opcode: str, operands: tuple[int, ...], is_kept: b
         opcode = RUNNING
     elif opcode == "custom-call" and value.name.startswith("random_bits"):
         opcode = RANDOM_BITS
+    elif opcode == "power" and splat_value(value.operands[1]) in (-2, -1, 1, 2, 3):
+        opcode = "multiply"  # as XLA rewrites it
     elif opcode == "dynamic-update-slice" and len(operands) > 1 and _is_uniform(value.operands[0]):
         opcode = "pad"
         operands = operands[1:]  # as XLA rewrites it

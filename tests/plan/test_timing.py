@@ -8,8 +8,11 @@ from jax.nn import softmax
 import fusion
 from fusion.kernel.lower import lower
 from fusion.kernel.work import work_of
+from fusion.match.dataflow import Dataflow
 from fusion.plan.judge import Judge
+from fusion.plan.neighbourhood import Neighbourhood
 from fusion.plan.timing import cannot_pay
+from fusion.plan.xla.estimate import estimate
 from fusion.target.devices import ARCHITECTURES, get_device
 from fusion.target.rates import LAUNCH_SECONDS, rates
 from tests.products.attentions import attend, causal, masked
@@ -63,3 +66,14 @@ def test_slow_arithmetic_rules_a_proposal_out_before_it_is_scheduled():
     assert "matrix products alone" in obstacle(attend, "highest").reason
     assert obstacle(attend, "default") is None
     assert obstacle(masked(causal), "highest") is None  # it skips blocks
+
+
+def test_xla_is_known_to_put_a_bias_and_a_relu_into_its_dot():
+    def traffic(activation):
+        plan = plan_of(lambda x, w, b: activation(x @ w + b), (65536, 64), (64, 512), (512,))
+        [computation] = plan.computations
+        nodes, _ = Neighbourhood(Dataflow(computation), {}, computation.results).nodes(lambda dot: 0)
+        return estimate(nodes, rates(H100), False).traffic
+
+    assert traffic(jax.nn.relu) == pytest.approx(2 * 65536 * (64 + 512), rel=0.01)
+    assert traffic(jax.nn.gelu) == pytest.approx(2 * 65536 * (64 + 3 * 512), rel=0.01)

@@ -46,10 +46,12 @@ def _seconds(fusion: XlaFusion, unfused: Unfused, rates: Rates) -> float:
     def inside(number: int) -> list[int]:
         return [operand for operand in nodes[number].operands if unfused.buffers[operand] not in fusion.reads]
 
+    matrix = 0.0
     instructions = 0
     for node in map(nodes.__getitem__, post_order(fusion.writes, inside)):
+        matrix += node.seconds
         if node.opcode in opcodes.ELEMENTWISE or node.opcode == RANDOM_BITS:
             instructions += node.size * instructions_for(node.opcode)
         elif node.opcode == "reduce":
             instructions += nodes[node.operands[0]].size
-    return LAUNCH_SECONDS + max(fusion.traffic(nodes) / rates.bytes, root.seconds, instructions / rates.instructions)
+    return LAUNCH_SECONDS + max(fusion.traffic(nodes) / rates.bytes, matrix, instructions / rates.instructions)

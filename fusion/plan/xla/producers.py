@@ -4,6 +4,7 @@ import heapq
 from collections import defaultdict
 
 from fusion.plan.xla.graph import Emitter, XlaFusion, both
+from fusion.plan.xla.products import joins_after, joins_before
 from fusion.plan.xla.unfused import Unfused
 
 _LAUNCH = 3e6  # the time of a launch, as the bytes that memory moves in that time
@@ -40,7 +41,28 @@ class ProducerFusion:
         ]:
             if self._can_fuse(number):
                 self._fuse(number)
+        for number in [number for number in self.fusions if self._nodes[number].opcode == "dot"]:
+            self._around_dot(number)
         self._by_priority()
+
+    def _around_dot(self, dot: int) -> None:
+        """A dot takes in elementwise code. It repeats what comes before it, even if others need that in memory."""
+        pending = list(self.fusions[dot].reads)
+        for value in pending:
+            producer = self.fusions.get(value)
+            is_loop = producer and producer.emitter is Emitter.LOOP and value in self.fusions[dot].reads
+            if producer and is_loop and joins_before(self._nodes, value):
+                self._join(value, dot)
+                pending += producer.reads
+        while len(self._readers[dot]) == 1 and dot not in self._kept:
+            (reader,) = self._readers[dot]
+            is_loop = self.fusions[reader].emitter is Emitter.LOOP and self.fusions[reader].reads[dot] == 1
+            if not is_loop or not joins_after(self._nodes, reader):
+                return
+            self._join(dot, reader)
+            dot = reader
+            self.fusions[dot].emitter = Emitter.WALL
+            self.fusions[dot].moved = set(self.fusions[dot].reads)
 
     def _by_priority(self) -> None:
         queue: list[tuple[float, int]] = []
@@ -92,14 +114,23 @@ class ProducerFusion:
         return memory + arithmetic - _OVERLAP * min(memory, arithmetic)
 
     def _fuse(self, number: int) -> set[int]:
-        producer = self.fusions.pop(number)
-        readers = self._readers.pop(number, set())
+        readers = set(self._readers[number])
         for reader in readers:
-            self.fusions[reader] = _joined(producer, self.fusions[reader])
-        for value in producer.reads:
-            self._readers[value].discard(number)
-            self._readers[value] |= readers
+            self._join(number, reader)
         return readers
+
+    def _join(self, number: int, reader: int) -> None:
+        """The producer goes once nothing reads it."""
+        producer = self.fusions[number]
+        self.fusions[reader] = _joined(producer, self.fusions[reader])
+        self._readers[number].remove(reader)
+        is_gone = not self._readers[number] and number not in self._kept
+        for value in producer.reads:
+            self._readers[value].add(reader)
+            if is_gone:
+                self._readers[value].discard(number)
+        if is_gone:
+            del self.fusions[number]
 
 
 def _joined(producer: XlaFusion, reader: XlaFusion) -> XlaFusion:

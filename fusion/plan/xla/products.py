@@ -1,0 +1,30 @@
+"""The elementwise code that XLA computes inside a dot's own Triton fusion, before the product or after it."""
+
+from fusion.hlo import opcodes
+from fusion.plan.xla.graph import INPUT, Node, Nodes
+
+
+def joins_before(nodes: Nodes, number: int) -> bool:
+    """If the dot then reads no more bytes, but for a scale or a bias."""
+    node = nodes[number]
+    if node.opcode in opcodes.BINARY:
+        return any(nodes[each].opcode == "broadcast" and _is_given(nodes, each) for each in node.operands)
+    return node.opcode in opcodes.UNARY and _bytes_read(nodes, node) <= node.bytes
+
+
+def joins_after(nodes: Nodes, number: int) -> bool:
+    """If the dot then writes no more bytes, and all that it also has to read is an argument or a constant."""
+    node = nodes[number]
+    computed = [each for each in node.operands if not _is_given(nodes, each)]
+    is_no_wider = node.is_kept or _bytes_read(nodes, node) >= node.bytes
+    return node.opcode in opcodes.ELEMENTWISE and len(computed) == 1 and is_no_wider
+
+
+def _bytes_read(nodes: Nodes, node: Node) -> int:
+    return sum(nodes[operand].bytes for operand in node.operands)
+
+
+def _is_given(nodes: Nodes, number: int) -> bool:
+    while nodes[number].opcode in opcodes.VIEWS:
+        number = nodes[number].operands[0]
+    return nodes[number].opcode in (INPUT, "constant")
