@@ -142,7 +142,7 @@ class Roles:
         """As in the gradient of a max. Two computations may round differently, and then no element equals the max."""
         users = self.graph.users[value]
         has_extremum = any(u.opcode == "reduce" and reducers.combiner(u) in ("maximum", "minimum") for u in users)
-        return has_extremum and any(user.opcode == "compare" for user in users)
+        return has_extremum and any(user.opcode == "compare" and user not in self.helpers for user in users)
 
     def is_a_table(self, value: Instruction, axis_map: AxisMap, rows: int) -> bool:
         """Whether many rows share a costly value that varies along each, as heads share RoPE's sines."""
