@@ -38,6 +38,18 @@ def head_loss(logits, tokens, weights):
     return ((lse - picked(logits, labels) + 0.1 * lse**2) * weights[:, 1:]).sum(), logits.argmax(-1)
 
 
+def padded_head_loss(logits, tokens, cut):
+    """One-hot labels and an accuracy, without the last token and the padding of the vocabulary."""
+    logits = cut(logits).astype(jnp.float32)
+    labels = tokens[:, 1:]
+    loss = -(jax.nn.one_hot(labels, logits.shape[-1]) * log_softmax(logits)).sum()
+    return loss, logits.argmax(-1) == labels
+
+
+def padded_head(cut):
+    return jax.value_and_grad(lambda logits, tokens: padded_head_loss(logits, tokens, cut), has_aux=True)
+
+
 def distances(x, y):
     return ((x[:, None] - y) ** 2).sum(-1)
 
@@ -126,6 +138,8 @@ PROGRAMS = {
     ),
     "shifted loss": (lambda x, tokens: picked(log_softmax(x[:, :-1]), tokens[:, 1:]), ROWS, TOKENS),
     "language head": (jax.value_and_grad(head_loss, has_aux=True), ROWS, TOKENS, (3, 5)),
+    "padded head": (padded_head(lambda x: x[:, :-1, :-3]), ROWS, TOKENS),
+    "padded head, two slices": (padded_head(lambda x: x[..., 2:-3][:, 1:]), ROWS, TOKENS),
     "group norm, backward": (trained(group_norm), (2, 24, 16), (2, 24, 16), (16,)),
     "attention, stacked cache": (lambda q, k, v, n: attend(q, k[1], v[n]), HEADS, *[(3, *HEADS)] * 2, np.int32(2)),
     "attention, one projection": (trained(from_one_projection), HEADS, (70, 48)),

@@ -111,6 +111,14 @@ def test_a_shifted_loss_reads_its_logits_once_and_verifies_at_full_size():
     assert verdict.mismatch == "" and verdict.space.rows < 100
 
 
+@pytest.mark.parametrize("name", ["padded head", "padded head, two slices"])
+def test_the_gradient_of_a_padded_head_can_take_the_place_of_its_logits(name):
+    arguments = Array((8, 1024, 50304), jnp.bfloat16), Array((8, 1024), np.int32)
+    (fused,) = plan_module(module_of(PROGRAMS[name][0], *arguments), fusion.get_device()).fusions
+    for values in (fused.region.body.parameters, fused.region.body.results):
+        assert [value.shape.dims for value in values if value.shape.size > 10**6] == [(8, 1024, 50304)]
+
+
 @pytest.mark.parametrize(
     "move",
     [

@@ -190,8 +190,7 @@ class Matcher:
             ):
                 yield axis_mismatch(helper.operands[0])
                 return
-            padded = found if found.region.inner_dots else with_pad(found, roles)  # a dot cannot be extended
-            yield replace(with_crops(padded, roles), is_trimmed=chosen is not best)
+            yield replace(with_crops(with_pad(found, roles), roles), is_trimmed=chosen is not best)
             if any(each.opcode == "transpose" for each in found.covered):  # to redo it, XLA may store a transposed copy
                 return
 

@@ -74,7 +74,8 @@ class Verdict(NamedTuple):
         return forced > max(_TRAFFIC_SLACK, _CLEAR_GAIN * self._own_traffic)
 
     def clearly_beats(self, other: "Verdict") -> bool:
-        return self.gain - other.gain > other._margin(_CLEAR_GAIN)
+        """In time, and without giving up scratch that the other saves."""
+        return self.gain - other.gain > other._margin(_CLEAR_GAIN) and not self._exceeds(other.fused.scratch)
 
     def loss(self) -> Loss:
         if self._needs_more_scratch:
@@ -105,7 +106,10 @@ class Verdict(NamedTuple):
 
     @property
     def _needs_more_scratch(self) -> bool:
-        return self.fused.scratch - self.without.scratch > _SCRATCH_TIE * self.peak_scratch + _SCRATCH_SLACK
+        return self._exceeds(self.without.scratch)
+
+    def _exceeds(self, scratch: int) -> bool:
+        return self.fused.scratch - scratch > _SCRATCH_TIE * self.peak_scratch + _SCRATCH_SLACK
 
     @property
     def _least_gain(self) -> float:
