@@ -154,6 +154,16 @@ def post_order(roots: Iterable[Node], predecessors: Callable[[Node], Iterable[No
                 yield node
 
 
+def nearest(start: Node, neighbours: Callable[[Node], Iterable[Node]], most: int) -> list[Node]:
+    """At most so many of the nodes that `start` reaches, itself first, and nearer ones before further ones."""
+    found = [start]
+    for node in found:
+        if len(found) >= most:
+            break
+        found += [each for each in dict.fromkeys(neighbours(node)) if each not in found]
+    return found[:most]
+
+
 def past_views(value: Instruction) -> Instruction:
     """The instruction whose elements `value` only rearranges or repeats."""
     while value.opcode in opcodes.VIEWS:

@@ -20,7 +20,6 @@ from fusion.report.chunks import chunked_entries, oversized_entries
 from fusion.report.contents import Contents
 from fusion.report.entries import EstimateEntry, FusionEntry, MissedEntry, RemovedEntry, TanhEntry
 from fusion.report.notes import notes_on
-from fusion.report.page import as_page, in_frame
 from fusion.report.row_type import row_type
 from fusion.report.text import as_text
 from fusion.target.devices import Device, as_device
@@ -53,9 +52,13 @@ class Report(Contents):
 
     def to_html(self) -> str:
         """One self-contained page, with a graph, the HLO and the kernel of each fusion."""
+        from fusion.report.page import as_page  # on first use, so that the command line starts sooner
+
         return as_page(self)
 
     def _repr_html_(self) -> str:
+        from fusion.report.page import in_frame
+
         return in_frame(self.to_html())
 
     def __str__(self) -> str:

@@ -8,6 +8,9 @@ import numpy as np
 import pytest
 
 import fusion
+from fusion.plan.pipeline import plan_module
+from fusion.runtime.interpret import interpret
+from fusion.verify.verify import verify_plan
 from fusion.verify.xla import compile_reference
 from tests.chunks.checks import module_of, run_rewritten
 from tests.simulated.harness import PRODUCT_SCHEDULES, Interpreted, normal
@@ -110,6 +113,36 @@ def test_a_broadcast_mask_keeps_a_nan_as_under_jax_jit():
     arguments = np.float32([[1, np.nan], [1, 2]]), np.array([False, False])
     np.testing.assert_array_equal(Interpreted(function, *arguments)(), [[np.nan, np.nan], [0, 0]])
     np.testing.assert_array_equal(jax.jit(function)(*arguments), [[np.nan, np.nan], [0, 0]])
+
+
+def test_a_dot_with_a_one_hot_mask():
+    def loss(logits, labels):
+        padded = jnp.where(jnp.arange(45) < 40, logits, -INF)
+        return jnp.einsum("ij,ij->i", jax.nn.one_hot(labels, 45), jax.nn.log_softmax(padded)).sum()
+
+    arguments = normal((4, 45))[0], np.int32([0, 39, 20, 3])
+    program = Interpreted(jax.value_and_grad(loss), *arguments)
+    assert program.patterns
+    assert_as_under_jax_jit(program(), jax.value_and_grad(loss), *arguments)
+
+
+def test_a_kernel_that_does_not_compile(monkeypatch):
+    """XLA then runs the region's own instructions."""
+    monkeypatch.setattr("fusion.jax_api.kernel_call.kernel_of", None)
+    arguments = normal((4, 45))[0], np.int32([0, 39, 20, 3])
+    with pytest.warns(fusion.FusionWarning):
+        got = fusion.jit(padded_loss, interpret=True)(*arguments)
+    assert_as_under_jax_jit(got, padded_loss, *arguments)
+
+
+def test_verify_holds_a_kernel_to_the_select():
+    def function(x, mask):
+        return jax.nn.standardize(mask * x)
+
+    plan = plan_module(module_of(function, (*normal((6, 40)), np.ones((6, 40), bool))), fusion.get_device())
+    ((fused, verdict),) = verify_plan(plan, interpret)
+    assert "select" in {instruction.opcode for instruction in fused.match.region.body.instructions}
+    assert not verdict.mismatch
 
 
 def test_rewritten_hlo_selects():

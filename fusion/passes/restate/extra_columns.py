@@ -4,13 +4,13 @@
 keep the size that their dots give them.
 """
 
+from collections.abc import Container
 from dataclasses import replace
-from itertools import islice
 from typing import NamedTuple
 
 from fusion.hlo import opcodes, reducers
 from fusion.hlo.indexing import move_objection, padding_of, slice_bounds, slice_text
-from fusion.hlo.ir import Instruction, post_order
+from fusion.hlo.ir import Instruction, nearest
 from fusion.hlo.links import links
 from fusion.hlo.rewriting import Rewriter
 
@@ -51,7 +51,7 @@ def _computed(builder: Rewriter, value: Instruction, part: _Part) -> Instruction
     shape = replace(value.shape, dims=tuple(limit - start for start, limit, _ in bounds))
     if part in (joined := _joined_parts(value)):
         if value.opcode == "concatenate":
-            return value.operands[part.start > 0]
+            return value.operands[1 if part.start > 0 else 0]
         return value.operands[0] if part == joined[0] else builder.broadcast(value.operands[1], shape.dims, ())
     if value.opcode in opcodes.ELEMENTWISE and not value.is_annotated:
         return builder.like(value, shape, [_part(builder, operand, part) for operand in value.operands])
@@ -63,19 +63,15 @@ def _computed(builder: Rewriter, value: Instruction, part: _Part) -> Instruction
 def _parts_of(rows: Instruction) -> tuple[_Part, ...]:
     """The scores and the column that these rows are computed from, element by element."""
 
-    def operands(value: Instruction) -> tuple[Instruction, ...]:
-        return value.operands if value.opcode in opcodes.ELEMENTWISE or value.opcode in ("reshape", "transpose") else ()
+    def operands(value: Instruction, views: Container[str] = ()) -> tuple[Instruction, ...]:
+        return value.operands if value.opcode in opcodes.ELEMENTWISE or value.opcode in views else ()
 
-    cone = [rows]
-    for value in cone:
-        if len(cone) > _MOST_INSTRUCTIONS:
-            break
+    for value in nearest(rows, operands, _MOST_INSTRUCTIONS):
         if (parts := _joined_parts(value)) and value.shape.dims == rows.shape.dims:
-            scores = value.operands[value.opcode == "concatenate" and parts[0].start > 0]
-            behind = islice(post_order([scores], operands), _MOST_INSTRUCTIONS)
+            scores = value.operands[1 if value.opcode == "concatenate" and parts[0].start > 0 else 0]
+            behind = nearest(scores, lambda each: operands(each, ("reshape", "transpose")), _MOST_INSTRUCTIONS)
             if any(each.opcode == "dot" and each.shape.size == scores.shape.size for each in behind):
                 return parts
-        cone += [each for each in value.operands if each not in cone] if value.opcode in opcodes.ELEMENTWISE else []
     return ()
 
 

@@ -9,12 +9,13 @@ from typing import NamedTuple
 from fusion.hlo import opcodes
 from fusion.hlo.builder import Builder
 from fusion.hlo.indexing import MAY_BE_SHARDED, move_objection, padding_text, slice_bounds, updated_window
-from fusion.hlo.ir import Instruction, integer_list
+from fusion.hlo.ir import Instruction, integer_list, nearest
 from fusion.hlo.links import links
 from fusion.hlo.literals import format_scalar, splat_value, uniform_value
 from fusion.hlo.shape import Shape
 
 _MOST_INSTRUCTIONS = 64
+_POINTWISE = opcodes.ELEMENTWISE | {"broadcast", "iota", "transpose"}
 _INDEX_TYPES = ("s32", "u32", "s64", "u64")
 
 
@@ -29,7 +30,7 @@ class _Span(NamedTuple):
 def as_window(instruction: Instruction, builder: Builder) -> Instruction | None:
     if move_objection(instruction) or not _is_generated(instruction.operands[0]):
         return None
-    spans = _static_spans(instruction) if instruction.opcode == "slice" else _dynamic_spans(builder, instruction)
+    spans = _spans(builder, instruction)
     whole = instruction.operands[0].shape
     if spans is None or instruction.shape.dtype != whole.dtype or not 0 < instruction.shape.size <= whole.size:
         return None
@@ -70,29 +71,26 @@ def update_as_slice(instruction: Instruction, builder: Builder) -> Instruction |
 
 
 def _is_generated(value: Instruction) -> bool:
-    cone = [value]
-    for each in cone:
-        if each.opcode == "reshape":
-            is_movable = each.shape.long_dims == each.operands[0].shape.long_dims
-        else:
-            is_movable = each.opcode in opcodes.ELEMENTWISE or each.opcode in ("broadcast", "iota", "transpose")
-        is_plain = each.shape.is_array and not each.shape.dynamic_dims and max(each.shape.dims, default=0) < 2**31
-        if not is_plain or each.is_annotated or len(cone) > _MOST_INSTRUCTIONS:
-            return False
-        if not is_movable and uniform_value(each) is None:
-            return False
-        if each.opcode == "bitcast-convert" and each.shape.dims != each.operands[0].shape.dims:
-            return False
-        cone += [operand for operand in dict.fromkeys(each.operands) if operand not in cone]
-    return True
+    cone = nearest(value, lambda each: each.operands if _has_windows(each) else (), _MOST_INSTRUCTIONS)
+    return len(cone) < _MOST_INSTRUCTIONS and all(map(_has_windows, cone))
 
 
-def _static_spans(instruction: Instruction) -> tuple[_Span, ...]:
-    bounds = zip(instruction.shape.dims, slice_bounds(instruction), strict=True)
-    return tuple(_Span(size, start, stride) for size, (start, _, stride) in bounds)
+def _has_windows(value: Instruction) -> bool:
+    """Whether the same instruction gives a window of it from windows of its operands."""
+    shape = value.shape
+    if value.is_annotated or not shape.is_array or shape.dynamic_dims or max(shape.dims, default=0) >= 2**31:
+        return False
+    if value.opcode == "reshape":
+        return shape.long_dims == value.operands[0].shape.long_dims
+    if value.opcode == "bitcast-convert":
+        return shape.dims == value.operands[0].shape.dims
+    return value.opcode in _POINTWISE or uniform_value(value) is not None
 
 
-def _dynamic_spans(builder: Builder, instruction: Instruction) -> tuple[_Span, ...] | None:
+def _spans(builder: Builder, instruction: Instruction) -> tuple[_Span, ...] | None:
+    if instruction.opcode == "slice":
+        bounds = zip(instruction.shape.dims, slice_bounds(instruction), strict=True)
+        return tuple(_Span(size, start, stride) for size, (start, _, stride) in bounds)
     if (starts := _clamped_starts(builder, instruction)) is None:
         return None
     return tuple(_Span(size, starts.get(axis, 0)) for axis, size in enumerate(instruction.shape.dims))

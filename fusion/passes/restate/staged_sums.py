@@ -7,13 +7,14 @@ from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
 from fusion.hlo import dtypes, opcodes, reducers
-from fusion.hlo.ir import Instruction
+from fusion.hlo.ir import Instruction, nearest
 from fusion.hlo.rewriting import Rewriter
 from fusion.hlo.shape import Shape
 
 _LONGEST_CHAIN = 8
 _MOST_FOLLOWED = 48
 _LARGEST_GROUP = 256
+_ON_THE_WAY_BACK = opcodes.VIEWS | opcodes.ELEMENTWISE
 
 
 def as_one_sum(outer: Instruction, builder: Rewriter) -> Instruction | None:
@@ -74,11 +75,5 @@ def _chain_to_a_sum(value: Instruction, most: int) -> list[Instruction]:
 
 def _returns(total: Instruction, size: int, users: Mapping[Instruction, Sequence[Instruction]]) -> bool:
     """Whether a sum is broadcast back to this size, so that it can close a diamond."""
-    found = [total]
-    for value in found:
-        if value.shape.size == size:
-            return True
-        if len(found) < _MOST_FOLLOWED:
-            readers = (u for u in users[value] if u.opcode in opcodes.VIEWS or u.opcode in opcodes.ELEMENTWISE)
-            found += [reader for reader in readers if reader not in found]
-    return False
+    spread = nearest(total, lambda value: (u for u in users[value] if u.opcode in _ON_THE_WAY_BACK), _MOST_FOLLOWED)
+    return any(value.shape.size == size for value in spread)
