@@ -80,6 +80,5 @@ def _on_xla(wanted, values):
             new[value] = builder.parameter(len(arguments), value.shape)
             arguments.append(values[value])
         else:
-            new[value] = builder.keep(value.rewired(new))
-            new[value].name = builder.names.fresh(value.name)
+            new[value] = builder.like(value, value.shape, [new[operand] for operand in value.operands])
     return compile_reference(Module.of(builder.build("between", *(new[value] for value in wanted))))(arguments)

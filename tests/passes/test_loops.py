@@ -193,6 +193,13 @@ def test_both_directions_then_fuse():
         assert patterns == ["attention", "attention-backward", "attention-backward"]
 
 
+def test_scores_without_a_softmax_then_fuse():
+    step = trained(looped.gated)
+    assert fusion.jit(step, force=True).explain(*arguments())._plan.loop_state_removed > 0
+    for patterns in patterns_both_ways(step, arguments(), force=True):
+        assert len(patterns) >= 3
+
+
 def test_scores_that_are_recomputed_need_no_chunks():
     scores = looped.BATCH * looped.HEADS * QUERIES * KEYS * 4
     report = fusion.jit(STEPS["plain"], max_intermediate_bytes=scores - 1).explain(*arguments())
