@@ -17,7 +17,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    device, module = chosen_device(arguments), load(arguments.file)
+    device = chosen_device(arguments)
+    module = load(arguments.file)
     # These import JAX and Triton, which `explain` does without.
     from fusion.bench import bench
     from fusion.report.bench_table import bench_blocks, bench_entry

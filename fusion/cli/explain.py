@@ -29,7 +29,8 @@ def count(text: str) -> int:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    device, page = chosen_device(arguments), arguments.html
+    device = chosen_device(arguments)
+    page = arguments.html
     if page:
         check_outputs([page], arguments.file)
     report = explain(load(arguments.file), device, **chosen_scope(arguments)._asdict())

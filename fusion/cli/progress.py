@@ -17,7 +17,8 @@ def with_progress(items: Iterable[Item], total: int, description: str) -> Iterat
 
     columns = (description, progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeElapsedColumn())
     # Redirected lines appear above the bar, on standard error: wrong for output that goes to a file.
-    console, shares_screen = Console(stderr=True, soft_wrap=True), sys.stdout.isatty()
+    console = Console(stderr=True, soft_wrap=True)
+    shares_screen = sys.stdout.isatty()
     with progress.Progress(*columns, console=console, transient=True, redirect_stdout=shares_screen) as bar:
         task = bar.add_task(description, total=total)
         for item in items:

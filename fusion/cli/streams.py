@@ -18,7 +18,8 @@ def guard_standard_streams() -> None:
         if stream is None:
             os.set_inheritable(os.open(os.devnull, mode), True)
     sys.stdin = sys.stdin or open(_STDIN, closefd=False)  # noqa: SIM115
-    sys.stdout, sys.stderr = _text_output(_STDOUT, sys.stdout), _text_output(_STDERR, sys.stderr)
+    sys.stdout = _text_output(_STDOUT, sys.stdout)
+    sys.stderr = _text_output(_STDERR, sys.stderr)
 
 
 def _text_output(descriptor: int, original: Any) -> io.TextIOWrapper:

@@ -43,7 +43,8 @@ def call_primitive(name: str) -> jex.Primitive:
         return primitive
     # Before 0.11, a call is a subclass with most of its rules built into the traces.
     old: Any = _private.ClosedCallPrimitive(name)
-    closed_call, rules = _private.closed_call_p, partial_eval
+    closed_call = _private.closed_call_p
+    rules = partial_eval
     old.def_impl(_private.call_impl)
     old.def_effectful_abstract_eval(lambda *avals, call_jaxpr, **_: closed_call.abstract_eval(call_jaxpr=call_jaxpr))
     tables: list[Any] = [core.custom_typechecks, rules.dce_rules, rules.partial_eval_jaxpr_custom_rules]

@@ -71,7 +71,8 @@ def lowering_to_hlo(text: str) -> Callable[..., Any]:
     from jaxlib.mlir.dialects import func
 
     def lower(context: Any, *values: Any) -> Any:
-        outer, inserted = context.module_context, ir.Module.parse(_text_to_stablehlo(text))
+        outer = context.module_context
+        inserted = ir.Module.parse(_text_to_stablehlo(text))
         result_types = ir.SymbolTable(inserted.operation)["main"].type.results
         name = mlir.merge_mlir_modules(outer.module, "region", inserted, dst_symtab=outer.symbol_table)
         return func.CallOp(result_types, name, list(values)).results

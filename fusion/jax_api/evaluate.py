@@ -47,7 +47,9 @@ def evaluate(body: Computation, operands: Sequence[jax.Array], fold: Fold = fold
 
 
 def value_of(instruction: Instruction, inputs: list[jax.Array], fold: Fold) -> jax.Array:
-    dims, dtype, attributes = instruction.shape.dims, numpy_dtype(instruction.shape.dtype), instruction.attributes
+    dims = instruction.shape.dims
+    dtype = numpy_dtype(instruction.shape.dtype)
+    attributes = instruction.attributes
     if instruction.opcode in opcodes.MOVES:
         return moved(instruction, inputs)
     match instruction.opcode:

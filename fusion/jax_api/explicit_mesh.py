@@ -29,7 +29,8 @@ class _MeshAxes:
                 count = self.counts.get(factor, 1) * size
                 if factor not in factors.divisible or factor.size % count:
                     break
-                self.counts[factor], self._axes[factor] = count, (*self._axes.get(factor, ()), axis)
+                self.counts[factor] = count
+                self._axes[factor] = (*self._axes.get(factor, ()), axis)
                 if count == factor.size:
                     del pending[0]
 
@@ -47,7 +48,9 @@ def run_on_explicit_mesh(
     region: Region, operands: Sequence[jax.Array], launcher: Launcher, mesh: Any, result_types: Sequence[Any]
 ) -> list[jax.Array]:
     """The results have the shardings that the division gives them; the caller moves them if it wants others."""
-    factors, parameters, results = Factors(region), region.body.parameters, region.body.results
+    factors = Factors(region)
+    parameters = region.body.parameters
+    results = region.body.results
     division = _division(region, factors, [*map(jax.typeof, operands), *result_types])
     operand_specs = tuple(division.spec(factors.of_value(value)) for value in parameters)
     per_shard: Any = jax.shard_map(

@@ -53,7 +53,8 @@ def _inline(
 
 
 def _inlinable_callee(equation: jex.JaxprEqn, options: object) -> tuple[jex.Jaxpr, Sequence[Any]] | None:
-    name, params = equation.primitive.name, equation.params
+    name = equation.primitive.name
+    params = equation.params
     if name in _CALLS or (name == "fusion_call" and params["options"] == options):
         callee = params["call_jaxpr"]
     # A differentiated checkpoint has a barrier that keeps XLA from undoing the rematerialisation.

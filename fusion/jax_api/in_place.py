@@ -14,7 +14,8 @@ def overwritten_operands(
     """For each result that can take an operand's buffer, that operand. Candidates are (operand, result) numbers."""
     chosen: dict[Buffer, Buffer] = {}
     for operand, result in candidates:
-        read, written = kernel.operands[operand], kernel.results[result]
+        read = kernel.operands[operand]
+        written = kernel.results[result]
         if written not in chosen and read not in chosen.values() and _is_safe(kernel, read, written, device):
             chosen[written] = read
     return chosen

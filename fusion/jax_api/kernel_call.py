@@ -97,7 +97,8 @@ def _call_interpreter(kernel: Kernel, operands: Sequence[jax.Array]) -> list[jax
 
 
 def _lower(context: Any, *operands: Any, call: KernelCall) -> Any:
-    backend, failed = call.backend, _FAILED.setdefault(call.backend, set())
+    backend = call.backend
+    failed = _FAILED.setdefault(call.backend, set())
     if call.form not in failed:
         try:
             with triton_internals.LOCK:  # Triton compiles here

@@ -46,7 +46,9 @@ class LocalRegion:
     """
 
     def __init__(self, whole: Region, factors: Factors, division: Division) -> None:
-        self._whole, self._factors, self._division = whole, factors, division
+        self._whole = whole
+        self._factors = factors
+        self._division = division
         self._originals = {instruction.name: instruction for instruction in whole.body.instructions}
         self.sizes = {factor: ceil_div(factor.size, count) for factor, count in division.counts.items()}
         # By name: the reductions and products that span devices, with the divided factors that they remove.
@@ -57,7 +59,8 @@ class LocalRegion:
             if (removed := [f for f in factors.of_value(i.operands[0]) if f in self.sizes.keys() - factors.of_value(i)])
         }
         self._further: list[Callable[[], jax.Array]] = []
-        self._builder, small = Builder(self._originals), resized(whole, factors, self.sizes)
+        self._builder = Builder(self._originals)
+        small = resized(whole, factors, self.sizes)
         self._maps = dict(small.maps)
         self._starts: dict[Instruction, Instruction] = {}  # of the iotas that count from 0 in each shard
         self.with_padding = self._rewritten(small, self._place)  # its reductions would add up the padding too
@@ -80,14 +83,16 @@ class LocalRegion:
             starts = [self._starts.get(past_views(operand)) for operand in value.operands]
             opcode = "add"
             if value.opcode == "compare" and value.attributes["direction"] == "EQ" and starts.count(None) == 1:
-                opcode, starts = "subtract", starts[::-1]  # the iota stays bare, so a label's logit is still one load
+                opcode = "subtract"
+                starts = starts[::-1]  # the iota stays bare, so a label's logit is still one load
             value.operands = tuple(
                 self._like(operand, opcode, operand, self._spread(start, operand, ())) if start else operand
                 for operand, start in zip(value.operands, starts, strict=True)
             )
 
     def _place_iota(self, iota: Instruction) -> None:
-        (axis,), dtype = iota.integers("iota_dimension"), iota.shape.dtype
+        (axis,) = iota.integers("iota_dimension")
+        dtype = iota.shape.dtype
         counted = self._whole.map_of(iota)[axis]
         if not (divided := self._divided(counted)):
             return
@@ -97,19 +102,23 @@ class LocalRegion:
             return
         along = (self._maps[iota.name][axis],)
         positions = self._parameter("positions", dtype, along, partial(self._positions, counted))
-        iota.opcode, iota.operands, iota.attributes = "broadcast", (positions,), {"dimensions": f"{{{axis}}}"}
+        iota.opcode = "broadcast"
+        iota.operands = (positions,)
+        iota.attributes = {"dimensions": f"{{{axis}}}"}
 
     def _hide_padding(self, reduction: Instruction) -> None:
         """XLA pads the last shards of a factor that the devices do not divide evenly."""
         padded = {f for f in self.spanning.get(reduction.name, ()) if f.size % self._division.counts[f]}
         if not padded:
             return
-        operands, combiner = list(reduction.operands), reducers.combiner_of(reduction)
+        operands = list(reduction.operands)
+        combiner = reducers.combiner_of(reduction)
         for number, original in enumerate(self._originals[reduction.name].operands):
             for axis, digits in enumerate(self._whole.map_of(original)):
                 if padded.isdisjoint(self._divided(digits)):
                     continue
-                value, dtype = operands[number], original.shape.dtype
+                value = operands[number]
+                dtype = original.shape.dtype
                 along = (self._maps[value.name][axis],)
                 is_real = self._parameter("is_real", "pred", along, partial(self._is_real, digits))
                 neutral = self._builder.scalar(dtype, format_scalar(reducers.neutral_value(combiner, dtype)))

@@ -90,7 +90,8 @@ def moved(move: Instruction, inputs: Sequence[jax.Array]) -> jax.Array:
 
 
 def _gather_attributes(params: Mapping[str, Any], index_rank: int) -> dict[str, str] | None:
-    numbers, mode = params["dimension_numbers"], params["mode"]
+    numbers = params["dimension_numbers"]
+    mode = params["mode"]
     attributes = {"slice_sizes": integer_list(params["slice_sizes"]), "index_vector_dim": str(index_rank - 1)}
     attributes |= {field: integer_list(axes) for field, axes in numbers._asdict().items()}
     if mode in (lax.GatherScatterMode.CLIP, lax.GatherScatterMode.PROMISE_IN_BOUNDS):

@@ -27,7 +27,9 @@ ARG_REDUCTIONS = {"argmax": "maximum", "argmin": "minimum"}
 
 def arg_reduction(builder: Builder, equation: jex.JaxprEqn, array: Instruction, shape: Shape) -> Instruction:
     """An argmax or argmin: one `reduce` of the values and of their indices."""
-    name, [axis], dtype = equation.primitive.name, equation.params["axes"], array.shape.dtype
+    name = equation.primitive.name
+    [axis] = equation.params["axes"]
+    dtype = array.shape.dtype
     indices = builder.add("iota", array.shape.with_dtype(shape.dtype), iota_dimension=str(axis))
     worst = builder.scalar(dtype, format_scalar(reducers.neutral_value(ARG_REDUCTIONS[name], dtype)))
     operands = array, indices, worst, builder.scalar(shape.dtype, "0")
@@ -40,7 +42,8 @@ def arg_reduction(builder: Builder, equation: jex.JaxprEqn, array: Instruction, 
 @cache  # two equal reductions are duplicates only if they share their reducer
 def _arg_reducer(direction: str, dtype: str, index_dtype: str) -> Computation:
     """The better value wins, or a NaN; of equal values, the earlier."""
-    builder, flag = Builder(), Shape("pred")
+    builder = Builder()
+    flag = Shape("pred")
     value, index, other, other_index = (
         builder.parameter(number, Shape(each)) for number, each in enumerate([dtype, index_dtype] * 2)
     )
@@ -57,7 +60,8 @@ def _arg_reducer(direction: str, dtype: str, index_dtype: str) -> Computation:
 
 def describe_opaque(instruction: Instruction, equation: jex.JaxprEqn) -> None:
     """If its primitive reduces, give an opaque instruction the opcode and the axes. It stays unfit for any kernel."""
-    name, params = equation.primitive.name.replace("-", "_"), equation.params
+    name = equation.primitive.name.replace("-", "_")
+    params = equation.params
     opcode = _OPCODES.get(name)
     overwrites = name == "scatter" and params["update_jaxpr"] is None
     if not opcode or overwrites or not all(operand.shape.is_array for operand in instruction.operands):
@@ -71,7 +75,8 @@ def describe_opaque(instruction: Instruction, equation: jex.JaxprEqn) -> None:
     else:
         reduced = [params["axis"]] if opcode == "scan" else params["dimensions" if name == "reduce" else "axes"]
         axes = {"dimensions": integer_list(reduced)}
-    instruction.opcode, instruction.attributes = opcode, {**instruction.attributes, **axes}
+    instruction.opcode = opcode
+    instruction.attributes = {**instruction.attributes, **axes}
     instruction.called = {"to_apply": (_opaque_reducer(instruction.operands),)}
 
 

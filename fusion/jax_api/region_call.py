@@ -81,7 +81,8 @@ class RegionCall:
         if self.route is Route.AUTOMATIC:
             results = run_on_automatic_mesh(region, operands, self)
         elif self.route is Route.REPLICATED:
-            run, everywhere = partial(self.run_kernel, region), jax.sharding.PartitionSpec()
+            run = partial(self.run_kernel, region)
+            everywhere = jax.sharding.PartitionSpec()
             results = jax.shard_map(run, mesh=self.mesh, in_specs=everywhere, out_specs=everywhere, check_vma=False)(
                 operands
             )

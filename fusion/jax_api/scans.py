@@ -49,7 +49,8 @@ def _read(jaxpr: jex.Jaxpr, code: Body, values: dict[jex.Var, Value]) -> list[Va
         return constant.results[0]
 
     for equation in jaxpr.eqns:
-        operands, results = [read(atom) for atom in equation.invars], [_value(v) for v in equation.outvars]
+        operands = [read(atom) for atom in equation.invars]
+        results = [_value(v) for v in equation.outvars]
         values.update(zip(equation.outvars, results, strict=True))
         if _is_boundary(equation):
             _read_boundary(equation, code, operands, results)
@@ -102,7 +103,8 @@ def _write(code: Body, like: jex.Jaxpr, atoms: dict[Value, Any]) -> jex.Jaxpr:
             operands, results = ([atoms[value] for value in values] for values in (node.operands, node.results))
             equations.append(node.origin.replace(invars=operands, outvars=results))
     written: jex.Jaxpr = like.replace(eqns=equations, outvars=[atoms[value] for value in code.outputs])
-    code.written, code.written_values = written, atoms
+    code.written = written
+    code.written_values = atoms
     return written
 
 

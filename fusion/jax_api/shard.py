@@ -62,7 +62,8 @@ class Shard:
         self._combinations: dict[Hashable, jax.Array] = {}
 
     def run(self, operands: Sequence[jax.Array]) -> list[jax.Array]:
-        body, arrays = self._region.body, [*operands, *self._local.further_operands()]
+        body = self._region.body
+        arrays = [*operands, *self._local.further_operands()]
         self._values = {p: x.reshape(p.shape.dims) for p, x in zip(body.parameters, arrays, strict=True)}
         for index, stage in enumerate(self.stages):
             kept = {value.name for later in self.stages[index + 1 :] for value in later.inputs}
@@ -136,7 +137,8 @@ class Shard:
         return _from_rows(picked, total, self._region.map_of(total))
 
     def _combined(self, value: Instruction, partial: jax.Array) -> jax.Array:
-        combiner, peers = combiner_of(value), self._division.peers(self._local.spanning[value.name])
+        combiner = combiner_of(value)
+        peers = self._division.peers(self._local.spanning[value.name])
         whole: jax.Array
         if combiner in ("maximum", "minimum") and value.shape.dtype in dtypes.FLOATS:
             whole = _extremum_over_devices(combiner, partial, peers)
@@ -152,7 +154,9 @@ class Shard:
     def _by_rows(self, value: Instruction, array: jax.Array) -> jax.Array:
         """As a matrix that has every row, and the columns that the value has."""
         digits, order = _in_order(self._region.map_of(value))
-        sizes, repeats, edge = [], [], self._region.space.rows
+        sizes = []
+        repeats = []
+        edge = self._region.space.rows
         for digit in [*(digits[place] for place in order if digits[place].axis == ROW), Digit(ROW, 1)]:
             sizes += [1, digit.size]
             repeats += [edge // (digit.stride * digit.size), 1]

@@ -59,7 +59,8 @@ class Stages:
         if all(_suits_a_kernel(stage.region) for stage in stages):
             self.kernels = stages
         else:
-            self.exponential_sums, self.positions = {}, {}
+            self.exponential_sums = {}
+            self.positions = {}
 
     def _can_be_cut(self, local: LocalRegion) -> bool:
         region = self._region
@@ -143,7 +144,8 @@ class Stages:
         return {value for value in parameters if self._region.space.is_full(self._region.apparent_map(value))}
 
     def _built(self, outputs_by_stage: Sequence[list[Instruction]]) -> list[Stage]:
-        stages, known = [], set(self._spanning)
+        stages = []
+        known = set(self._spanning)
         for outputs in filter(None, outputs_by_stage):
             # The first reduction of a kernel says which axis it loops over.
             outputs.sort(key=lambda each: self._region.is_partial(_unrounded(each)))
@@ -170,7 +172,8 @@ class Stages:
                 builder.copy([value], start_neutral)
         for value in outputs:
             if form := self.exponential_sums.get(value):
-                first, maximum = len(builder.instructions), new[form.maximum]
+                first = len(builder.instructions)
+                maximum = new[form.maximum]
                 new[value] = _exponential_sum(builder, maximum, form)
                 along_the_row = maps[maximum.operands[0].name]
                 maps |= {each.name: along_the_row for each in builder.instructions[first:]}
@@ -182,8 +185,10 @@ class Stages:
 
 
 def _exponential_sum(builder: Builder, maximum: Instruction, form: ExponentialSum) -> Instruction:
-    values, axes = maximum.operands[0], maximum.dimensions
-    shape, dtype = values.shape, values.shape.dtype
+    values = maximum.operands[0]
+    axes = maximum.dimensions
+    shape = values.shape
+    dtype = values.shape.dtype
     spread = builder.broadcast(maximum, shape.dims, [axis for axis in range(shape.rank) if axis not in axes])
     exponents = builder.add("subtract", shape, values, spread)
     if form.scale != 1:

@@ -86,7 +86,8 @@ _OPAQUE_OPCODES = {
 class Translation:
     def __init__(self, jaxpr: jex.Jaxpr, partitioned: bool) -> None:
         # Sharded products may be partial sums. XLA adds those before one all-reduce, where a kernel needs one each.
-        self._partitioned, self._products = partitioned, set[Instruction]()
+        self._partitioned = partitioned
+        self._products = set[Instruction]()
         self._builder = Builder()
         self._instructions: dict[jex.Var, Instruction] = {}
         self.atoms: list[tuple[Atom, Instruction]] = []  # every value of the jaxpr
@@ -98,7 +99,8 @@ class Translation:
             operands = [self._read(atom) for atom in equation.invars]
             instruction = self._instruction(equation, operands)
             if equation.effects:  # so that no kernel needs them in another order
-                instruction.control_predecessors, last_effect = last_effect, (instruction,)
+                instruction.control_predecessors = last_effect
+                last_effect = (instruction,)
             for index, variable in enumerate(equation.outvars):
                 is_element = instruction.shape.dtype == "tuple"
                 self._define(
@@ -126,7 +128,8 @@ class Translation:
         return constant
 
     def _instruction(self, equation: jex.JaxprEqn, operands: list[Instruction]) -> Instruction:
-        name, of_products = equation.primitive.name, bool(operands) and self._products.issuperset(operands)
+        name = equation.primitive.name
+        of_products = bool(operands) and self._products.issuperset(operands)
         adds_products = of_products and name in ("add", "add_any")
         instruction = (not adds_products and self._plain(equation, operands)) or self._opaque(equation, operands)
         is_view = of_products and instruction.opcode in ("reshape", "transpose")
@@ -169,7 +172,8 @@ class Translation:
         shape: Shape,
         add: Callable[..., Instruction],
     ) -> Instruction | None:
-        name, params = equation.primitive.name, equation.params
+        name = equation.primitive.name
+        params = equation.params
         if params.get("accuracy") is not None or any(o.shape.rank not in (0, shape.rank) for o in operands):
             return None
 
@@ -202,7 +206,8 @@ class Translation:
         shape: Shape,
         add: Callable[..., Instruction],
     ) -> Instruction | None:
-        name, params = equation.primitive.name, equation.params
+        name = equation.primitive.name
+        params = equation.params
         if name in _RESHAPES and (name != "reshape" or params["dimensions"] is None):
             return add("reshape", *operands)
         if name == "reshard" and _moves_nothing(equation):
@@ -235,7 +240,8 @@ class Translation:
         return None
 
     def _opaque(self, equation: jex.JaxprEqn, operands: list[Instruction]) -> Instruction:
-        name, shapes = equation.primitive.name, [shape_of(variable.aval) for variable in equation.outvars]
+        name = equation.primitive.name
+        shapes = [shape_of(variable.aval) for variable in equation.outvars]
         shape = shapes[0] if len(shapes) == 1 else Shape.tuple_of(shapes)
         # The number keeps two opaque instructions from ever being taken for duplicates.
         number = str(len(self._builder.instructions))
@@ -274,7 +280,8 @@ def _moves_nothing(reshard: jex.JaxprEqn) -> bool:
 
 
 def _scatter_attributes(params: dict[str, Any], indices: Shape) -> dict[str, str] | None:
-    mode, modes = params["mode"], lax.GatherScatterMode
+    mode = params["mode"]
+    modes = lax.GatherScatterMode
     if mode not in (modes.FILL_OR_DROP, modes.PROMISE_IN_BOUNDS, modes.CLIP):
         return None
     attributes = {field: integer_list(axes) for field, axes in params["dimension_numbers"]._asdict().items()}

@@ -75,7 +75,8 @@ class _Program:
 
     def equation_for(self, loop: Loop, stripes: int) -> jex.JaxprEqn:
         """A call that defines the variables of the loop's results."""
-        atoms, seeds = self._atoms, self._atoms[loop.seed.name]
+        atoms = self._atoms
+        seeds = self._atoms[loop.seed.name]
         indices, outputs = zip(*((n, v) for n, each in enumerate(loop.results) for v in atoms[each.name]), strict=True)
         call = LoopCall(
             loop,

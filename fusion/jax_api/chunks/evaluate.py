@@ -55,7 +55,8 @@ class Evaluator:
 
 def _rebound(equation: jex.JaxprEqn, instruction: Instruction, inputs: list[jax.Array]) -> Any:
     """The user's own primitive, on a chunk."""
-    name, params = equation.primitive.name, dict(equation.params)
+    name = equation.primitive.name
+    params = dict(equation.params)
     if name == "dot_general":
         params["preferred_element_type"] = numpy_dtype(instruction.shape.dtype)
     if "slice_sizes" in params:

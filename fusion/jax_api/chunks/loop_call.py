@@ -49,7 +49,9 @@ class LoopCall:
 
     def _on_each_device(self, inputs: Arrays) -> Arrays:
         """The sums cross devices once, after the loop. Mesh axes that divide a row, not the rows, are left to XLA."""
-        loop, mesh, row_axes = self.loop, self.mesh, self.row_axes
+        loop = self.loop
+        mesh = self.mesh
+        row_axes = self.row_axes
         peers = tuple(name for names in row_axes for name in names)
         used = {name for aval in self.op_types for names in mesh_axes(aval) for name in names}
         manual = {name for name in mesh.explicit_axes if name in peers or name not in used or mesh.shape[name] == 1}
@@ -60,7 +62,8 @@ class LoopCall:
 
         if not manual:
             return on_shard(*inputs)
-        of_rows, whole = PartitionSpec(*(names or None for names in row_axes)), PartitionSpec()
+        of_rows = PartitionSpec(*(names or None for names in row_axes))
+        whole = PartitionSpec()
         per_shard: Any = jax.shard_map(
             on_shard,
             axis_names=manual,

@@ -20,7 +20,8 @@ def without_split(equation: jex.JaxprEqn) -> Iterator[jex.JaxprEqn]:
     if equation.primitive.name != "split":
         yield equation
         return
-    axis, start = equation.params["axis"], 0
+    axis = equation.params["axis"]
+    start = 0
     for part in equation.outvars:
         aval: Any = part.aval
         starts = tuple(start * (n == axis) for n in range(aval.ndim))
@@ -34,7 +35,9 @@ def describe(instruction: Instruction, equation: jex.JaxprEqn) -> None:
     """Say in an opaque instruction's attributes how it indexes its operands, where we know."""
     if "equation" not in instruction.attributes or equation.effects or jax_internals.is_placed(equation):
         return
-    name, params, notes = equation.primitive.name.replace("-", "_"), equation.params, {}
+    name = equation.primitive.name.replace("-", "_")
+    params = equation.params
+    notes = {}
     if name in _ELEMENTWISE.split():
         notes = {WORKS_ALONG: "{}"}
     elif name in _ALONG_AN_AXIS:

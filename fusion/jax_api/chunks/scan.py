@@ -31,8 +31,10 @@ def scan_chunks(loop: Loop, body: Callable[[Arrays], Arrays], stripes: int, inpu
     The rows are viewed as `stripes` runs, and a chunk takes equally many from each. An automatic mesh most likely
     gives each device one such run, so then no rows move between devices.
     """
-    stripes, rank = math.gcd(stripes, loop.row_count, loop.chunk), len(loop.rows.dims)
-    length, step = loop.row_count // stripes, loop.chunk // stripes  # of a stripe, and of its part in a chunk
+    stripes = math.gcd(stripes, loop.row_count, loop.chunk)
+    rank = len(loop.rows.dims)
+    length = loop.row_count // stripes  # of a stripe
+    step = loop.chunk // stripes  # the length of its part in a chunk
 
     def trip(outputs: Arrays, first_new: jax.Array) -> tuple[Arrays, None]:
         start = jnp.minimum(first_new, length - step)
