@@ -22,7 +22,7 @@ def add_file(parser: argparse.ArgumentParser) -> None:
     forms = "HLO text, StableHLO or an HLO proto, gzipped or not; an --xla_dump_to folder; or - for standard input"
     parser.add_argument("file", metavar="FILE", help=forms)
     parser.add_argument(
-        "--no-attention", "--no_attention", dest="attention", action="store_false", help="leave attention's dots to XLA"
+        "--no-attention", "--no_attention", dest="attention", action="store_false", help="leave every dot to XLA"
     )
     parser.add_argument("--convolutions", action="store_true", help="fuse channels-last convolutions too")
     limit = "compute larger values, such as logits, in chunks of rows; a number of bytes, or a size such as 1GiB"

@@ -42,7 +42,7 @@ def jit(
         fast_math: allow an approximate tanh.
         interpret: run the kernels in Triton's interpreter, on any platform. Slow; for checking values.
         strict: raise if the compiler fails, the GPU is unknown or the limit is not met. The default is to warn.
-        attention: fuse a softmax with the dots on both sides of it, which moves a rounding.
+        attention: let dots join kernels, as those around a softmax do. That moves a rounding.
         convolutions: fuse channels-last convolutions with their epilogues, in place of the vendor's library.
         max_intermediate_bytes: compute larger values, such as logits, in a loop over chunks of rows. Takes "1GiB" too.
         force: take every legal fusion, even where the cost model expects a loss. For measuring and testing kernels.

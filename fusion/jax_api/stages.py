@@ -14,6 +14,7 @@ from fusion.region.region import Region
 from fusion.schedule.loops import LoopPlan
 from fusion.schedule.orientation import oriented
 from fusion.schedule.reductions import ArgExtremum, OnlineSum, Pick, Reduction
+from fusion.schedule.schedule import misfit
 from fusion.target.devices import Device
 
 
@@ -50,23 +51,23 @@ class Stages:
         self.picks: dict[Instruction, Instruction] = {}  # with the column, for the sums that are zero in all others
         self.positions: dict[Instruction, Instruction] = {}  # each argmax, with the max that it finds in the shard
         self.kernels: list[Stage] = []
-        if not device or not self._can_be_cut(local):
+        if not device or not self._can_be_cut(local, device):
             return
         if self._spanning and not region.contractions:
             for form in LoopPlan(local.with_padding, device, online=True).reductions.values():
                 self._note(form)
         stages = self._built(self._outputs_by_stage())
-        if all(_suits_a_kernel(stage.region) for stage in stages):
+        if all(_suits_a_kernel(stage.region, device) for stage in stages):
             self.kernels = stages
         else:
             self.exponential_sums = {}
             self.positions = {}
 
-    def _can_be_cut(self, local: LocalRegion) -> bool:
+    def _can_be_cut(self, local: LocalRegion, device: Device) -> bool:
         region = self._region
         if not region.contractions:
             has_a_row = region.space.columns > 1 and oriented(region) is region
-            return not self._spanning or (has_a_row and _suits_a_kernel(region))
+            return not self._spanning or (has_a_row and _suits_a_kernel(region, device))
         # Of a region with products, only a final sum over rows can span devices.
         users = region.body.users()
         later = post_order(self._spanning, users.__getitem__)
@@ -202,10 +203,10 @@ def _neutral(builder: Builder, combiner: str, dtype: str) -> Instruction:
     return builder.scalar(dtype, format_scalar(reducers.neutral_value(combiner, dtype)))
 
 
-def _suits_a_kernel(region: Region) -> bool:
+def _suits_a_kernel(region: Region, device: Device) -> bool:
     """A shard may be left with one row of those that it sums, and so with nothing to fold."""
     if region.contractions:
-        return True
+        return not misfit(region, device)
     if any(map(region.is_tile_sum, region.body.instructions)):
         return False
     region = oriented(region)

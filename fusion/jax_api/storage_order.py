@@ -11,7 +11,7 @@ import jax.extend.core as jex
 
 from fusion.hlo.ir import Instruction
 from fusion.jax_api.region_call import region_p
-from fusion.region.axes import storage_digits
+from fusion.region.axes import leaves_the_plane, storage_digits
 from fusion.region.copies import with_layouts
 from fusion.region.region import Region
 
@@ -53,7 +53,8 @@ def _best_order(
     region: Region, result: Instruction, variables: Sequence[jex.Var], readers: Mapping[jex.Var, list[jex.JaxprEqn]]
 ) -> Order | None:
     """None for row-major. The minor axis always stays, so that no reader loses its contiguous accesses."""
-    if region.contractions or not region.space.is_full(region.map_of(result)):
+    axis_map = region.map_of(result)
+    if region.windowed or leaves_the_plane(axis_map) or not region.space.is_full(axis_map):
         return None
     wanted: set[Order | None] = set()
     for variable in variables:

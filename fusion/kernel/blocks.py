@@ -155,7 +155,9 @@ class Block(Frame):
         self, buffer: Buffer, digits: Digits, padding: Expression | None = None, is_full: bool = False
     ) -> Expression:
         schedule, size = self.schedule, self.columns.size
-        if schedule.loops.contractions or not repeats_in_each_block(digits, schedule.length, schedule.narrowest_block):
+        if not schedule.tiling.plans_loads or not repeats_in_each_block(
+            digits, schedule.length, schedule.narrowest_block
+        ):
             return super().load(buffer, digits, padding, is_full)
         first_block = Frame(self.context, {**self.sides, COLUMN: Side(arange(size, 1), size)})
         return first_block.load(buffer, digits, padding)  # which leaves the loop

@@ -177,8 +177,8 @@ class _Lowering:
     def _launch(self, context: Context, parts: int) -> Launch:
         schedule, body = self._schedule, with_round_trips_joined(context.writer.finished())
         tiles = schedule.tiles if parts == schedule.tiling.parts else (schedule.merging_tile,)
-        names_stages = not self._loops.contractions and any(tile.stages > 1 for tile in tiles)
-        if not self._loops.contractions:  # the operands of those are placed with an eye on registers
+        names_stages = schedule.tiling.plans_loads and any(tile.stages > 1 for tile in tiles)
+        if schedule.tiling.plans_loads:
             body = with_invariant_loads_hoisted(body)
         if names_stages:
             body = with_loops_pipelined(body)

@@ -152,11 +152,15 @@ class LoopPlan:
         return own | inherited - bound
 
     def _is_looped(self, reduce: Instruction) -> bool:
-        has_columns = self.region.keeps_columns(reduce.operands[0]) or not self.contractions
-        return has_columns and not self.region.is_tile_sum(reduce)
+        has_columns = self.region.keeps_columns(reduce.operands[0]) or self.region.space.columns == 1
+        return has_columns and not self.region.is_local(reduce) and not self.region.is_tile_sum(reduce)
+
+    def _follows_a_dot(self, value: Instruction) -> bool:
+        """Then it exists only as whole tiles, and its terms cannot be loaded one by one."""
+        return not self.contractions.keys().isdisjoint(post_order([value], lambda each: each.operands))
 
     def _plan_other_sum(self, reduce: Instruction) -> None:
-        """One over the steps, over a head, or over the rows of a dot's result."""
+        """One over the steps, over a depth, or over the rows of a dot's result."""
         operand, removed = reduce.operands[0], {digit.axis for digit in self.region.removed_digits(reduce)}
         self.spans[reduce], self.level[reduce] = self.spans[operand] - (removed - {ROW}), self.level[operand]
         if self.region.is_tile_sum(reduce):
@@ -196,7 +200,7 @@ class LoopPlan:
                 form.inputs
             ) == index:
                 return form
-        linear = self._forms.linear_sum(written) if latest and not self.contractions else None
+        linear = self._forms.linear_sum(written) if latest and not self._follows_a_dot(value) else None
         return linear if linear and self._reads(self._sweep(self._earliest(linear.inputs)), linear.inputs) else None
 
     def _pick(self, written: Reduction) -> Pick | None:
@@ -204,7 +208,7 @@ class LoopPlan:
         select, reduce = past_views(written.summand), written.instruction
         if select.opcode == "convert":
             select = past_views(select.operands[0])
-        if self.contractions or self.region.is_partial(reduce) or select.opcode != "select":
+        if select.opcode != "select" or self.region.is_partial(reduce) or self._follows_a_dot(select):
             return None
         test = past_views(select.operands[0])
         if splat_value(select.operands[2]) != 0 or test.opcode != "compare" or test.attributes["direction"] != "EQ":

@@ -36,4 +36,4 @@ def parts_for(wanted: int, kind: Kind | None) -> int:
 def product_tiling(region: Region, tiles: tuple[Tile, ...], parts: int) -> Tiling:
     buffers = (*region.body.parameters, *region.body.results, region.contractions[-1])
     wide = max(region.space.rows, *(value.shape.size for value in buffers)) >= 2**31 - 2**16
-    return Tiling(Kind.SPLIT if parts > 1 else Kind.STREAMED, tiles, parts=parts, wide_offsets=wide)
+    return Tiling(Kind.SPLIT if parts > 1 else Kind.STREAMED, tiles, parts=parts, wide_offsets=wide, plans_loads=False)

@@ -156,6 +156,8 @@ def misfit(region: Region, device: Device) -> str:
     loops = LoopPlan(oriented(region), device, online=True)
     if any(sweep.segment_sums for sweep in loops.sweeps):
         return "a kernel with dots cannot sum over a part of its columns"
+    if any(sweep.tile_sums for sweep in loops.sweeps) and not loops.only_stores:
+        return "a kernel cannot add up whole tiles beside a sum along the row"
     if loops.column_sums and loops.rows.tiled != (loops.region.summed_rows,):
         return "the rows that one of its sums removes are not those that share the operands of its dots"
     return ""

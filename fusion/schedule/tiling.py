@@ -38,6 +38,7 @@ class Tiling:
     vector: int = 1  # adjacent columns that one thread loads
     bundle: int = 1  # groups of a convolution that one program takes together
     peels_tail: bool = True  # whether a ragged last block gets code of its own, so that the loop needs no masks
+    plans_loads: bool = True  # whether we hoist and pipeline loads; with matrix units, that is left to Triton
     repeats_last_row: bool = False  # whether padding rows are copies of the last one, so that loads need no masks
     rare_columns: int = 0  # of a block on a rare path, if that should be smaller to save the usual path registers
     turns_back: bool = False  # whether every second sweep starts from the row's end, which the cache saw last
