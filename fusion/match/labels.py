@@ -21,7 +21,8 @@ def pattern_name(match: Candidate) -> str:
     if not _normalises(region):
         return "dot"
     is_before = region.outer_dots or any(i.opcode == "reduce" and region.is_local(i) for i in region.body.instructions)
-    return f"{_name_of_rows(match)}-dot" if is_before else f"dot-{_name_of_rows(match)}"
+    rows = _name_of_rows(match).replace("chain", "normalization")  # here a chain means one of dots
+    return f"{rows}-dot" if is_before else f"dot-{rows}"
 
 
 def _normalises(region: Region) -> bool:
