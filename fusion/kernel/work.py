@@ -6,9 +6,8 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from fusion.hlo import dtypes
-from fusion.kernel.control import executions
 from fusion.kernel.expressions import INDEX, WIDE_INDEX, Dot, Elementwise, Expression, Load, Reduce, size_in
-from fusion.kernel.ir import Config, Launch, Store, walk
+from fusion.kernel.ir import Config, For, If, Launch, Statement, Store, While, walk
 from fusion.target.rates import instructions_for
 
 _THREADS_IN_A_WARP = 32
@@ -50,7 +49,7 @@ def work_of(launch: Launch, config: Config, most_programs: int | None = None) ->
         return times * own + sum([instructions_in(operand, times) for operand in value.operands])
 
     instructions = 0.0
-    for statement, times in executions(launch.body, config, most_programs):
+    for statement, times in _executions(launch.body, config, most_programs):
         instructions += sum([instructions_in(operand, times) for operand in statement.operands])
         if isinstance(statement, Store):
             instructions += times * elements(statement.operands[0]) / _ELEMENTS_IN_AN_ACCESS
@@ -63,6 +62,14 @@ def matrix_flops(launch: Launch, configs: Iterable[Config]) -> int:
     if not any(isinstance(value, Dot) for value in values):
         return 0
     return round(max(sum(work_of(launch, config).flops.values()) for config in configs))
+
+
+def _executions(body: list[Statement], config: Config, most_programs: int | None) -> list[tuple[Statement, float]]:
+    if not any(isinstance(statement, For | If | While) for statement in walk(body)):
+        return [(statement, config.programs) for statement in walk(body)]
+    from fusion.kernel.control import executions  # NumPy takes longer to import than a small module to explain
+
+    return executions(body, config, most_programs)
 
 
 def _is_addressing(value: Elementwise) -> bool:

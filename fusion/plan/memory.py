@@ -4,12 +4,11 @@ from dataclasses import replace
 
 from fusion.hlo import opcodes
 from fusion.hlo.ir import Computation, Instruction, post_order
+from fusion.match.storage import FUSED_BY_XLA
 from fusion.passes.simplify import simplify_computation
 from fusion.plan.planner import Planner
 from fusion.plan.settings import Settings
 
-# XLA computes these inside the kernel that reads them.
-_FUSED_BY_XLA = opcodes.ELEMENTWISE | opcodes.VIEWS | opcodes.GENERATORS | opcodes.INDEXING
 _REPEATED_BY_XLA = opcodes.VIEWS | opcodes.GENERATORS | {"convert", "slice"}
 
 
@@ -29,7 +28,7 @@ def stored_values(computation: Computation, settings: Settings | None) -> set[st
     stored = set(computation.results)
     readers = dict[Instruction, int]()
     for value in reversed(list(post_order([computation.root], lambda i: kernel_operands.get(i, i.operands)))):
-        is_fusible = value not in kernel_operands and value.opcode in _FUSED_BY_XLA
+        is_fusible = value not in kernel_operands and value.opcode in FUSED_BY_XLA
         if not is_fusible or (readers.get(value, 0) > 1 and value.opcode not in _REPEATED_BY_XLA):
             stored.add(value)
         if value in kernel_operands or not (is_fusible or value.opcode == "reduce"):
