@@ -28,7 +28,10 @@ def pytest_configure(config):
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads spin, on the other workers' cores
     os.environ["PYTHONWARNINGS"] = "error:compiler error"  # our `filterwarnings`, for the processes that tests start
     if not config.getoption("--gpu"):
+        import jax
+
         os.environ["JAX_PLATFORMS"] = "cpu"
+        jax.config.update("jax_platforms", "cpu")  # a folder's conftest.py may have imported JAX already
         os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_COMPILES))
 
 
