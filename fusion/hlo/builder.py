@@ -36,8 +36,8 @@ class Builder:
         constant.literal = literal
         return constant
 
-    def zero(self, dtype: str) -> Instruction:
-        return self.scalar(dtype, {"pred": "false", "c64": "(0, 0)", "c128": "(0, 0)"}.get(dtype, "0"))
+    def zero(self, dtype: str, dims: tuple[int, ...] = ()) -> Instruction:
+        return self.splat(dtype, {"pred": "false", "c64": "(0, 0)", "c128": "(0, 0)"}.get(dtype, "0"), dims)
 
     def splat(self, dtype: str, literal: str, dims: tuple[int, ...]) -> Instruction:
         return self.broadcast(self.scalar(dtype, literal), dims, ())
@@ -67,6 +67,24 @@ class Builder:
 
     def compare(self, direction: str, lhs: Instruction, rhs: Instruction) -> Instruction:
         return self.add("compare", lhs.shape.with_dtype("pred"), lhs, rhs, direction=direction)
+
+    def select(self, flags: Instruction, on_true: Instruction, on_false: Instruction) -> Instruction:
+        return self.add("select", on_true.shape, flags, on_true, on_false)
+
+    def iota(self, dtype: str, dims: tuple[int, ...], axis: int) -> Instruction:
+        return self.add("iota", Shape(dtype, dims), iota_dimension=str(axis))
+
+    def rows_from(self, array: Instruction, start: Instruction, count: int) -> Instruction:
+        """`array[start : start + count]`, for a start that only the running program knows."""
+        shape = Shape(array.shape.dtype, (count, *array.shape.dims[1:]))
+        sizes = integer_list(shape.dims)
+        return self.add("dynamic-slice", shape, array, *self._corner(array, start), dynamic_slice_sizes=sizes)
+
+    def with_rows(self, array: Instruction, start: Instruction, rows: Instruction) -> Instruction:
+        return self.add("dynamic-update-slice", array.shape, array, rows, *self._corner(array, start))
+
+    def _corner(self, array: Instruction, start: Instruction) -> list[Instruction]:
+        return [start, *[self.zero(start.shape.dtype)] * (array.shape.rank - 1)]
 
     def clamp(self, index: Instruction, last: int) -> Instruction:
         """The nearest integer from 0 to `last`."""

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from fusion.hlo import opcodes
 from fusion.hlo.errors import Location
+from fusion.hlo.limits import MOST_INSTRUCTIONS
 from fusion.hlo.shape import Shape
 
 Node = TypeVar("Node", bound=Hashable)
@@ -154,6 +155,15 @@ def post_order(roots: Iterable[Node], predecessors: Callable[[Node], Iterable[No
                 yield node
 
 
+def gathered(nodes: Iterable[Node], joins: Callable[[Node, set[Node]], object]) -> set[Node]:
+    """The nodes that join when each in turn is shown those that have joined so far."""
+    found: set[Node] = set()
+    for node in nodes:
+        if joins(node, found):
+            found.add(node)
+    return found
+
+
 def nearest(start: Node, neighbours: Callable[[Node], Iterable[Node]], most: int) -> list[Node]:
     """At most so many of the nodes that `start` reaches, itself first, and nearer ones before further ones."""
     found = [start]
@@ -180,6 +190,17 @@ def past_converts(value: Instruction) -> Instruction:
 
 def reachable_computations(entry: Computation) -> list[Computation]:
     return list(post_order([entry], lambda computation: computation.callees))
+
+
+def expanded_sizes(
+    entry: Computation, expands: Callable[[Instruction], Iterable[Computation]]
+) -> dict[Computation, int]:
+    """How many instructions each computation would have with some callees copied in. It stops just past the limit."""
+    sizes: dict[Computation, int] = {}
+    for computation in reachable_computations(entry):
+        inner = sum(sizes[callee] for each in computation.instructions if each.called for callee in expands(each))
+        sizes[computation] = min(len(computation.instructions) + inner, MOST_INSTRUCTIONS + 1)
+    return sizes
 
 
 def integer_list(values: Sequence[int]) -> str:

@@ -5,7 +5,7 @@ import math
 from fusion.hlo import dtypes
 from fusion.hlo.builder import Builder
 from fusion.hlo.ir import Computation, Instruction
-from fusion.hlo.literals import Scalar, splat_value
+from fusion.hlo.literals import Scalar, format_scalar, splat_value
 from fusion.hlo.shape import Shape
 
 COMBINERS = ("add", "multiply", "maximum", "minimum", "and", "or", "xor")
@@ -38,6 +38,10 @@ def neutral_value(opcode: str, dtype: str) -> Scalar:
         all_ones = -1 if dtype in dtypes.SIGNED else greatest
         return {"multiply": 1, "maximum": least, "minimum": greatest, "and": all_ones}.get(opcode, 0)
     return {"multiply": 1.0, "maximum": -math.inf, "minimum": math.inf}.get(opcode, 0.0)
+
+
+def neutral(builder: Builder, opcode: str, dtype: str, dims: tuple[int, ...] = ()) -> Instruction:
+    return builder.splat(dtype, format_scalar(neutral_value(opcode, dtype)), dims)
 
 
 def starts_neutral(reduce: Instruction) -> bool:

@@ -22,7 +22,6 @@ from fusion.jax_api.storage_order import with_storage_orders
 from fusion.jax_api.translate import Translation
 from fusion.match.candidate import Candidate
 from fusion.match.remarks import Obstacle, RemarkCode
-from fusion.passes.removals import removed_by_simplify
 from fusion.passes.simplify import simplify_computation
 from fusion.plan.plan import Fusion
 from fusion.plan.planner import Planner
@@ -84,8 +83,7 @@ class Substitution:
 
     def _with_kernels(self, jaxpr: jex.Jaxpr, equations: list[jex.JaxprEqn]) -> list[jex.JaxprEqn]:
         translation = Translation(jaxpr, partitioned=(self._devices or 1) > 1)
-        computation, survivors = simplify_computation(translation.computation)
-        self._plan.removed += removed_by_simplify(computation, survivors)
+        computation, survivors = simplify_computation(translation.computation, self._plan.removed)
         atoms: defaultdict[str, list[Atom]] = defaultdict(list)  # all that have an instruction's value
         for atom, instruction in translation.atoms:
             atoms[survivors[instruction].name].append(atom)

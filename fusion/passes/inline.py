@@ -8,19 +8,14 @@ from dataclasses import replace
 
 from fusion.hlo.builder import Builder
 from fusion.hlo.inference import ShapeError
-from fusion.hlo.ir import Computation, Instruction, reachable_computations
+from fusion.hlo.ir import Computation, Instruction, expanded_sizes, reachable_computations
 from fusion.hlo.limits import MOST_INSTRUCTIONS
 from fusion.hlo.module import Module
 from fusion.hlo.optimized import is_openable_fusion
 from fusion.hlo.rewriting import Rewriter
 from fusion.hlo.verifier import located
 
-_INLINING_HINTS = (
-    '{inlineable="auto"}',
-    '{inlineable="true"}',
-    '{inlineable="xla_early"}',
-    '{inlineable="xla_late"}',
-)
+_INLINING_HINTS = [f'{{inlineable="{hint}"}}' for hint in ("auto", "true", "xla_early", "xla_late")]
 
 
 def inline(module: Module, open_fusions: bool = False) -> Module:
@@ -57,10 +52,7 @@ def _remaining(module: Module, expands: set[Instruction]) -> list[Computation]:
 
 
 def _check_size(module: Module, expands: set[Instruction]) -> None:
-    sizes: dict[Computation, int] = {}
-    for computation in reachable_computations(module.entry):
-        size = sum(1 + sizes[i.callees[0]] if i in expands else 1 for i in computation.instructions)
-        sizes[computation] = min(size, MOST_INSTRUCTIONS + 1)
+    sizes = expanded_sizes(module.entry, lambda each: each.callees if each in expands else ())
     total = 0
     for computation in _remaining(module, expands):
         for instruction in computation.instructions:

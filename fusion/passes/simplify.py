@@ -3,31 +3,42 @@
 Every instruction that survives keeps its name and its value, and no new value appears.
 """
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 
 from fusion.hlo import literals, opcodes, reducers
 from fusion.hlo.ir import Computation, Instruction
 from fusion.hlo.module import Module
-from fusion.hlo.rewriting import Pattern, Rewriter, apply_patterns
-from fusion.passes.removals import Removed, is_over_unit_axes, removed_by_simplify
+from fusion.hlo.reducing import reduces
+from fusion.hlo.rewriting import Pattern, Rewriter, Rewritten, apply_patterns
+from fusion.passes.removals import Removed, Rewrite
 
 
 def simplify(module: Module, removed: list[Removed] | None = None) -> Module:
     """`removed` collects the reductions that go."""
-
-    def simplified(computation: Computation) -> Computation:
-        simpler, survivors = simplify_computation(computation)
-        if removed is not None:
-            removed.extend(removed_by_simplify(simpler, survivors))
-        return simpler
-
-    return module.map_computations(simplified)
+    return module.map_computations(lambda computation: simplify_computation(computation, removed)[0])
 
 
-def simplify_computation(computation: Computation) -> tuple[Computation, Mapping[Instruction, Instruction]]:
+def simplify_computation(
+    computation: Computation, removed: list[Removed] | None = None
+) -> tuple[Computation, Mapping[Instruction, Instruction]]:
     """The simpler computation, and for each old instruction the new one with the same value."""
     rewritten = apply_patterns(computation, PATTERNS)
-    return rewritten.computation.without_dead_code(), rewritten.values
+    simpler = rewritten.computation.without_dead_code()
+    if removed is not None:
+        removed.extend(_removals(rewritten, set(simpler.instructions)))
+    return simpler, rewritten.values
+
+
+def _removals(rewritten: Rewritten, live: set[Instruction]) -> Iterator[Removed]:
+    reshaped = {applied.original for applied in rewritten.applied if applied.pattern == "reshape"}
+    for original in filter(reduces, rewritten.values):
+        survivor = rewritten.values[original]
+        if original in reshaped:
+            yield Removed(original, Rewrite.UNIT_AXES)
+        elif survivor not in live:
+            yield Removed(original, Rewrite.DEAD_CODE)
+        elif survivor.name != original.name:
+            yield Removed(original, Rewrite.DUPLICATE, (survivor.name,))
 
 
 def _as_reshape(instruction: Instruction, rewriter: Rewriter) -> Instruction | None:
@@ -47,10 +58,12 @@ def _only_reshapes(instruction: Instruction) -> bool:
     operand = instruction.operands[0].shape
     if not instruction.shape.is_array or instruction.shape.dtype != operand.dtype:
         return False
+    axes = instruction.dimensions
     if instruction.opcode == "broadcast":
-        axes = instruction.dimensions
         return instruction.shape.size == operand.size > 0 and list(axes) == sorted(axes)
-    return instruction.opcode == "reshape" or (is_over_unit_axes(instruction) and reducers.starts_neutral(instruction))
+    if instruction.opcode == "reduce":
+        return all(operand.dims[axis] == 1 for axis in axes) and reducers.starts_neutral(instruction)
+    return True
 
 
 def _idle_operand(instruction: Instruction, _: Rewriter) -> Instruction | None:

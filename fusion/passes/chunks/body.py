@@ -3,11 +3,12 @@
 import math
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from fusion.hlo import dtypes, reducers
 from fusion.hlo.builder import Builder
-from fusion.hlo.ir import Computation, Instruction, integer_list, post_order
-from fusion.hlo.literals import format_scalar, is_elided
+from fusion.hlo.ir import Computation, Instruction, gathered, integer_list, post_order
+from fusion.hlo.literals import is_elided
 from fusion.hlo.masks import mask_position, masked
 from fusion.hlo.shape import Shape
 from fusion.passes.chunks import layout
@@ -59,7 +60,7 @@ class LoopWriter:
             finished.append(
                 layout.with_own_rows(after, output, rows, result) if rows else after.convert(output, result.shape.dtype)
             )
-        combiners = (None if self._group.ops[each].result else _combiner(each) for each in self._results)
+        combiners = (None if self._group.ops[each].result else reducers.combiner_of(each) for each in self._results)
         return Loop(
             *(self._group.seed, self._group.rows, self._shards, self._chunk, tuple(self._operands)),
             before=_computation("before", self._before, [source for source, _ in self._sources]),
@@ -92,10 +93,9 @@ class LoopWriter:
             return {read: op_for(*read) for read in order}
 
         repeated = {value for (value, _), op in closure(group.oversized.__contains__).items() if op}
-        costly: set[Instruction] = set()  # what would take a further product
-        for value in group.stages:
-            if value not in repeated and (value.opcode == "dot" or costly.intersection(value.operands)):
-                costly.add(value)
+        others = (value for value in group.stages if value not in repeated)
+        # These would take a further product.
+        costly = gathered(others, lambda value, found: value.opcode == "dot" or found.intersection(value.operands))
         return closure(lambda value: value not in costly)
 
     def _given(self, value: Instruction, rows: ChunkAxes | None) -> Instruction:
@@ -132,12 +132,9 @@ class LoopWriter:
             kept = {axis: size for axis, size in sources if axis not in rows.axes}
             return self._spread(self._body.reshape(operands[0], (self._chunk, *kept.values())), rows, instruction, kept)
         if instruction.opcode == "iota" and (axis := instruction.integers("iota_dimension")[0]) in rows.axes:
-            flat = Shape(shape.dtype, rows.dims)
-            counts = str(rows.axes.index(axis))
-            numbers = self._per_row(
-                (shape.dtype, counts), rows, lambda: self._before.add("iota", flat, iota_dimension=counts)
-            )
-            return self._spread(numbers, rows, instruction)
+            counts = rows.axes.index(axis)
+            numbers = partial(self._before.iota, shape.dtype, rows.dims, counts)
+            return self._spread(self._per_row((shape.dtype, counts), rows, numbers), rows, instruction)
         if (position := mask_position(instruction)) is not None:  # XLA would not know a mask that the loop is given
             return masked(self._body, instruction.opcode, operands[position], operands[1 - position])
         if counted := counted_axes(instruction):
@@ -190,17 +187,15 @@ class LoopWriter:
         """One chunk's part, in f32 if the sum's own type is narrower."""
         instruction = op.instruction
         body = self._body
-        combiner = _combiner(op.instruction)
+        combiner = reducers.combiner_of(instruction)
         dtype = "f32" if instruction.shape.dtype in dtypes.NARROW_FLOATS else instruction.shape.dtype
         if instruction.opcode == "reduce":
-            operands = [body.convert(operands[0], dtype), _neutral(body, combiner, dtype)]
+            operands = [body.convert(operands[0], dtype), reducers.neutral(body, combiner, dtype)]
         for position, (original, rows) in enumerate(op.reads()):
             if rows and (counts := self._counts(rows)):
                 terms = operands[position]
-                neutral = body.broadcast(_neutral(body, combiner, terms.shape.dtype), terms.shape.dims, ())
-                operands[position] = body.add(
-                    "select", terms.shape, self._spread(counts, rows, original), terms, neutral
-                )
+                neutral = reducers.neutral(body, combiner, terms.shape.dtype, terms.shape.dims)
+                operands[position] = body.select(self._spread(counts, rows, original), terms, neutral)
         copy = self._copy(instruction, Shape(dtype, instruction.shape.dims), operands)
         if instruction.opcode == "reduce":
             copy.called = {"to_apply": (reducers.make_reducer(combiner, dtype),)}
@@ -234,16 +229,14 @@ class LoopWriter:
     def _counting_from_zero(self, indices: Instruction, pick: Instruction, counted: dict[int, int]) -> Instruction:
         """The indices of `logits[arange(n), labels]`, where the iota has to count the rows of the chunk."""
         [vector_axis] = pick.integers("index_vector_dim")
-        rank = indices.shape.rank
         dims = tuple(1 if axis == vector_axis else n for axis, n in enumerate(indices.shape.dims))
-        components = [
-            self._body.add("iota", Shape(indices.shape.dtype, dims), iota_dimension=str(counted[axis]))
-            if axis in counted
-            else layout.sliced(
-                self._body, indices, tuple(n * (a == vector_axis) for a in range(rank)), (1,) * rank, dims
-            )
-            for n, axis in enumerate(indexed_axes(pick))
-        ]
+        components = []
+        for n, axis in enumerate(indexed_axes(pick)):
+            if axis in counted:
+                components.append(self._body.iota(indices.shape.dtype, dims, counted[axis]))
+            else:
+                starts = tuple(n if each == vector_axis else 0 for each in range(len(dims)))
+                components.append(layout.sliced(self._body, indices, starts, (1,) * len(dims), dims))
         return self._body.add("concatenate", indices.shape, *components, dimensions=integer_list([vector_axis]))
 
 
@@ -258,16 +251,5 @@ def _shape_in_body(shape: Shape, rows: ChunkAxes, chunk: int) -> Shape:
     return Shape(shape.dtype, layout.dims_in_body(shape.dims, rows, chunk))
 
 
-def _combiner(total: Instruction) -> str:
-    if total.opcode == "reduce":
-        return reducers.combiner_of(total)
-    return "or" if total.shape.dtype == "pred" else "add"
-
-
-def _neutral(builder: Builder, combiner: str, dtype: str) -> Instruction:
-    return builder.scalar(dtype, format_scalar(reducers.neutral_value(combiner, dtype)))
-
-
 def _computation(name: str, builder: Builder, results: Sequence[Instruction]) -> Computation:
-    root = builder.tuple_of(results)
-    return Computation(name, builder.instructions, root).without_dead_code()
+    return Computation(name, builder.instructions, builder.tuple_of(results)).without_dead_code()

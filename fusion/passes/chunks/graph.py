@@ -1,11 +1,11 @@
 """What the rewrite asks about a computation: who reads a value, and what kind of value it is."""
 
 import math
+from collections.abc import Callable
 from functools import cached_property
 
 from fusion.hlo import opcodes
-from fusion.hlo.dots import sides
-from fusion.hlo.ir import Computation, Instruction
+from fusion.hlo.ir import Computation, Instruction, gathered, post_order
 from fusion.hlo.links import dims_of
 from fusion.passes.chunks.loop import LOOP
 from fusion.passes.chunks.pieces import divisible_links
@@ -30,43 +30,31 @@ class Graph:
     @cached_property
     def generated(self) -> set[Instruction]:
         """Values such as masks and one-hot labels, which come from broadcasts and iotas and are cheap to repeat."""
-        found: set[Instruction] = set()
-        for each in self.computation.instructions:
-            is_derived = each.opcode in _CHEAP and found.issuperset(each.operands)
-            if (
-                is_derived
-                or each.opcode in ("broadcast", "iota")
-                or (each.opcode == "constant" and not each.shape.dims)
-            ):
-                found.add(each)
-        return found
+        return self._made_of(lambda each: each.opcode in _CHEAP)
 
     @cached_property
     def cheap(self) -> set[Instruction]:
         """What a loop computes where it could read it: the generated values, their sums, and what comes of those."""
-        found = set(self.generated)
-        for each in self.computation.instructions:
-            is_sum = each.opcode == "reduce" and each.shape.is_array
-            if (is_sum or each.opcode in _CHEAP) and found.issuperset(each.operands):
-                found.add(each)
-        return found
+        return self._made_of(lambda each: each.opcode in _CHEAP or (each.opcode == "reduce" and each.shape.is_array))
+
+    def _made_of(self, is_allowed: Callable[[Instruction], bool]) -> set[Instruction]:
+        def joins(each: Instruction, found: set[Instruction]) -> bool:
+            is_source = each.opcode in ("broadcast", "iota") or (each.opcode == "constant" and not each.shape.dims)
+            return is_source or (is_allowed(each) and found.issuperset(each.operands))
+
+        return gathered(self.computation.instructions, joins)
 
     @cached_property
     def activations(self) -> set[Instruction]:
         """What comes from a matrix product, or from a call or loop that may hold one."""
-        found: set[Instruction] = set()
-        for each in self.computation.instructions:
-            if each.opcode in _COMPUTING or found.intersection(each.operands):
-                found.add(each)
-        return found
+        products = (each for each in self.computation.instructions if each.opcode in _COMPUTING)
+        return set(post_order(products, self.users.__getitem__))
 
     @cached_property
     def _weight_sizes(self) -> set[int]:
         """Those of the arguments and of the weights, which gradients and an optimiser's state have too."""
-        arguments: set[Instruction] = set()
-        for each in self.computation.instructions:
-            if each.opcode == "parameter" or (each.opcode in _UNPACKING and arguments.intersection(each.operands)):
-                arguments.add(each)
+        parameters = self.computation.parameters
+        arguments = post_order(parameters, lambda each: (u for u in self.users[each] if u.opcode in _UNPACKING))
         return {each.shape.size for each in (*arguments, *self._weights)}
 
     @cached_property
@@ -112,11 +100,6 @@ class Graph:
         """The projection whose result it is a variant of, as probabilities are of logits."""
         projection = self._projections.get(value)
         return projection if projection and _size(value) > min(map(_size, projection.operands)) else None
-
-
-def depth_of(dot: Instruction) -> int:
-    """How many terms each of its sums has."""
-    return math.prod(dot.operands[0].shape.dims[axis] for axis in sides(dot)[0].contracted)
 
 
 def _widens(dot: Instruction, projections: dict[Instruction, Instruction], weights: set[tuple[int, ...]]) -> bool:

@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 
 from fusion.hlo.dots import sides
 from fusion.hlo.ir import Instruction
 from fusion.hlo.links import dims_of
-from fusion.passes.chunks.graph import Graph, depth_of
+from fusion.passes.chunks.graph import Graph
 from fusion.passes.chunks.loop import LOOP
 from fusion.passes.chunks.rows import ChunkAxes, ChunkOp, op_giving, op_reading
+from fusion.target.products import sum_length
 
 
 class UnchunkableError(Exception):
@@ -16,11 +18,7 @@ class UnchunkableError(Exception):
 
 
 class _MoreRowsError(Exception):
-    """A value is a slice of one with more rows than the loop has, so that one has to be the seed."""
-
-    def __init__(self, seed: Instruction, rows: ChunkAxes) -> None:
-        self.seed = seed
-        self.rows = rows
+    """A value is a slice of one with more rows than the loop has, so that one has become the seed."""
 
 
 class Group:
@@ -36,17 +34,14 @@ class Group:
 
     def __init__(self, graph: Graph, seed: Instruction, rows: ChunkAxes) -> None:
         self.graph = graph
+        self.seed = seed
+        self.rows = rows
         while True:
-            self.seed = seed
-            self.rows = rows
             self.ops: dict[Instruction, ChunkOp] = {}
             self.oversized: set[Instruction] = set()
-            try:
+            with suppress(_MoreRowsError):
                 self._add_oversized_values()
                 break
-            except _MoreRowsError as larger:
-                seed = larger.seed
-                rows = larger.rows
         self.stages: dict[Instruction, int] = {}
         self._drop_unneeded(self._add_small_values())
 
@@ -56,15 +51,9 @@ class Group:
 
     def _add_oversized_values(self) -> None:
         seed = self.seed
-        width = self.rows.width(self.seed)
+        width = self.rows.width(seed)
         # Rows as short as the projection's input are the model's own activations.
-        small = min(depth_of(seed), width // 2) if self.graph.is_projection(seed) else width // 2
-
-        def is_oversized(
-            value: Instruction, rows: ChunkAxes, neighbour: Instruction, neighbours_rows: ChunkAxes, via: str
-        ) -> bool:
-            least = neighbours_rows.width(neighbour) if via == "dot" else small + 1
-            return None not in rows.axes and rows.width(value) >= least
+        small = min(sum_length(seed), width // 2) if self.graph.is_projection(seed) else width // 2
 
         pending = [(seed, self.rows)]
         seen = {(seed, self.rows)}
@@ -79,10 +68,11 @@ class Group:
                 self.oversized.add(value)
                 ops += self._readers(value, rows)
             for each in ops:
-                via = each.instruction.opcode
+                least = rows.width(value) if each.instruction.opcode == "dot" else small + 1
                 ends = each.reads() if each is op else [*each.reads(), (each.instruction, each.result)]
                 for end, its_rows in ends:
-                    if its_rows and (end, its_rows) not in seen and is_oversized(end, its_rows, value, rows, via):
+                    is_oversized = its_rows and None not in its_rows.axes and its_rows.width(end) >= least
+                    if its_rows and is_oversized and (end, its_rows) not in seen:
                         seen.add((end, its_rows))
                         pending.append((end, its_rows))
 
@@ -95,7 +85,9 @@ class Group:
         if value.opcode == "slice" and not rows.windows and value in self.graph.activations:
             larger = ChunkAxes.along(value.operands[0], rows.own_axes)
             if math.prod(larger.dims) > math.prod(self.rows.dims):
-                raise _MoreRowsError(value.operands[0], larger)
+                self.seed = value.operands[0]
+                self.rows = larger
+                raise _MoreRowsError
         return None
 
     def _readers(self, value: Instruction, rows: ChunkAxes) -> Iterator[ChunkOp]:

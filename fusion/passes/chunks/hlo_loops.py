@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 from fusion.hlo import opcodes, reducers
 from fusion.hlo.builder import Builder
-from fusion.hlo.ir import Computation, Instruction, integer_list, reachable_computations
-from fusion.hlo.literals import format_scalar
+from fusion.hlo.ir import Computation, Instruction, reachable_computations
 from fusion.hlo.module import Module
 from fusion.hlo.names import Names
 from fusion.hlo.rewriting import Rewriter
@@ -51,9 +50,9 @@ def _run(builder: Rewriter, loop: Loop, operands: Sequence[Instruction]) -> Inst
         for value, has_rows in zip(_inline(builder, loop.before, operands), loop.has_rows, strict=True)
     ]
     outputs = [
-        builder.splat(part.dtype, format_scalar(reducers.neutral_value(combiner, part.dtype)), part.dims)
+        reducers.neutral(builder, combiner, part.dtype, part.dims)
         if combiner
-        else builder.broadcast(builder.zero(part.dtype), (loop.row_count, *part.dims[1:]), ())
+        else builder.zero(part.dtype, (loop.row_count, *part.dims[1:]))
         for part, combiner in zip(loop.body.root.shape.elements, loop.combiners, strict=True)
     ]
     state = builder.tuple_of([_number(builder, 0), *outputs, *inputs])
@@ -88,24 +87,13 @@ def _trip(names: Names, loop: Loop, state: Shape) -> Computation:
     first_new = builder.add("multiply", _INDEX, trip, _number(builder, loop.chunk))
     start = builder.add("minimum", _INDEX, first_new, _number(builder, loop.row_count - loop.chunk))
     repeated = builder.broadcast(builder.add("subtract", _INDEX, first_new, start), (loop.chunk,), ())
-    positions = builder.add("iota", repeated.shape, iota_dimension="0")
-    arguments = [builder.compare("GE", positions, repeated)]
-
-    def corner(array: Instruction) -> list[Instruction]:
-        return [start, *[_number(builder, 0)] * (array.shape.rank - 1)]
-
-    for value, has_rows, parameter in zip(inputs, loop.has_rows, loop.body.parameters[1:], strict=True):
-        sizes = integer_list(parameter.shape.dims)
-        arguments.append(
-            builder.add("dynamic-slice", parameter.shape, value, *corner(value), dynamic_slice_sizes=sizes)
-            if has_rows
-            else value
-        )
+    arguments = [builder.compare("GE", builder.iota("s32", (loop.chunk,), 0), repeated)]
+    for value, has_rows in zip(inputs, loop.has_rows, strict=True):
+        arguments.append(builder.rows_from(value, start, loop.chunk) if has_rows else value)
+    parts = _inline(builder, loop.body, arguments)
     updated = [
-        builder.add(combiner, output.shape, output, part)
-        if combiner
-        else builder.add("dynamic-update-slice", output.shape, output, part, *corner(output))
-        for output, part, combiner in zip(outputs, _inline(builder, loop.body, arguments), loop.combiners, strict=True)
+        builder.add(combiner, output.shape, output, part) if combiner else builder.with_rows(output, start, part)
+        for output, part, combiner in zip(outputs, parts, loop.combiners, strict=True)
     ]
     following = builder.add("add", _INDEX, trip, _number(builder, 1))
     return builder.build(names.fresh("chunk"), following, *updated, *inputs).without_dead_code()

@@ -7,7 +7,7 @@ Both only add work unless the attention then fuses, so the result is tried on th
 from collections.abc import Callable, Container
 from typing import Any, TypeVar
 
-from fusion.hlo.ir import Computation, Instruction, reachable_computations
+from fusion.hlo.ir import Computation, Instruction, expanded_sizes
 from fusion.hlo.limits import MOST_INSTRUCTIONS
 from fusion.hlo.module import Module
 from fusion.passes.loops.graph import Body, Value
@@ -28,7 +28,9 @@ def localize_scores(module: Module, unfused: Callable[[Computation], Container[I
             return computation
         return localize(computation, read_computation, write_computation, unfused)
 
-    if module.attributes.get("is_scheduled") == "true" or _size_with_bodies(module) > MOST_INSTRUCTIONS:
+    # Loops that share a body each get their own in the graph, which nesting could multiply without bound.
+    sizes = expanded_sizes(module.entry, lambda each: each.called.get("body", ()))
+    if module.attributes.get("is_scheduled") == "true" or max(sizes.values()) > MOST_INSTRUCTIONS:
         return module
     rewritten = module.map_computations(localized)
     return module if rewritten.entry is module.entry else rewritten
@@ -70,12 +72,3 @@ def _rewrite(program: Body, dots: set[Value]) -> dict[Value, Value]:
     sink_masks(ingredients(scores_from(copies, program)))
     program.prune()
     return copies
-
-
-def _size_with_bodies(module: Module) -> int:
-    """Loops that share a body each get their own in the graph, which nesting could multiply without bound."""
-    sizes: dict[Computation, int] = {}
-    for computation in reachable_computations(module.entry):
-        bodies = sum(sizes[i.called["body"][0]] for i in computation.instructions if i.opcode == "while")
-        sizes[computation] = min(len(computation.instructions) + bodies, MOST_INSTRUCTIONS + 1)
-    return max(sizes.values())

@@ -1,6 +1,5 @@
 """An HLO computation as a loop graph. A `while` that counts through its stacks is read as the scan that it once was."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -9,6 +8,7 @@ from fusion.hlo.counters import counter_of, integer_of, slot_of
 from fusion.hlo.ir import Computation, Instruction
 from fusion.hlo.shape import Shape
 from fusion.passes.loops.graph import Body, Boundary, Kind, Operation, Role, Value
+from fusion.target.products import sum_length
 
 _DEEPEST_NESTING = 8  # loops further down are rewritten apart from those around them
 _Users = Mapping[Instruction, list[Instruction]]
@@ -66,8 +66,7 @@ class _Reader:
         has_effects = instruction.opcode not in opcodes.PURE and not allocates
         operation = Operation(_opcode(instruction), operands, [_value(instruction)], instruction, has_effects)
         if operation.opcode == "dot":
-            sizes = instruction.operands[0].shape.dims
-            operation.contracted = math.prod(sizes[axis] for axis in instruction.integers("lhs_contracting_dims"))
+            operation.contracted = sum_length(instruction)
         self.body.nodes.append(operation)
         return operation.results[0]
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from fusion.hlo.builder import Builder
-from fusion.hlo.ir import Computation, Instruction, integer_list
+from fusion.hlo.ir import Computation, Instruction
 from fusion.hlo.rewriting import Rewriter, copy_with
 from fusion.hlo.shape import Shape
 from fusion.passes.loops.graph import Body, Boundary, Kind, Operation, Role, Value
@@ -83,11 +83,8 @@ class _Writer:
         boundary.outputs.sort(key=lambda output: output.role is not Role.CARRIED)
         initial = [self.read(entry.outer) for entry in boundary.inputs if entry.role is Role.CARRIED]
         for stack in boundary.outputs[len(initial) :]:
-            if stack.buffer:
-                initial.append(self.read(stack.buffer))
-            else:
-                shape = stack.outer.shape
-                initial.append(self.builder.broadcast(self.builder.zero(shape.dtype), shape.dims, ()))
+            shape = stack.outer.shape
+            initial.append(self.read(stack.buffer) if stack.buffer else self.builder.zero(shape.dtype, shape.dims))
         only_read = dict.fromkeys(entry.outer.current for entry in boundary.inputs if entry.role is not Role.CARRIED)
         slots = {value: slot for slot, value in enumerate(only_read, start=len(initial))}
         written = self._of_tuple(loop.instruction, [*initial, *map(self.read, only_read)])
@@ -106,42 +103,30 @@ def _body(boundary: Boundary, state: Shape, slots: dict[Value, int]) -> Computat
     builder = writer.builder
     parameter = writer.like(original.parameters[0], state, [])
     elements = [builder.element(parameter, slot) for slot in range(len(state.elements))]
-    indices = _Indices(builder, boundary, elements)
+    position = _position(builder, boundary, elements)
     carried = iter(elements)
     for entry in boundary.inputs:
         value = next(carried) if entry.role is Role.CARRIED else elements[slots[entry.outer.current]]
-        if entry.role is Role.STACKED:
-            row = Shape(value.shape.dtype, (1, *entry.inner.shape.dims))
-            sizes = integer_list(row.dims)
-            sliced = builder.add("dynamic-slice", row, value, *indices.into(value), dynamic_slice_sizes=sizes)
-            value = builder.reshape(sliced, row.dims[1:])
+        if position and entry.role is Role.STACKED:
+            value = builder.reshape(builder.rows_from(value, position, 1), entry.inner.shape.dims)
         writer.instructions[entry.inner] = value
     writer.write(boundary.body)
     for slot, output in enumerate(boundary.outputs):
         value = writer.read(output.inner)
-        stack = elements[slot]
-        if output.role is Role.STACKED:
-            update = builder.reshape(value, (1, *value.shape.dims))
-            value = builder.add("dynamic-update-slice", stack.shape, stack, update, *indices.into(stack))
+        if position and output.role is Role.STACKED:
+            value = builder.with_rows(elements[slot], position, builder.reshape(value, (1, *value.shape.dims)))
         elements[slot] = value
     return writer.finish(boundary.body, writer.like(original.root, state, elements))
 
 
-class _Indices:
-    """Where this iteration's slice of a stack starts. Only a loop with a counter has stacks."""
-
-    def __init__(self, builder: Builder, boundary: Boundary, elements: Sequence[Instruction]) -> None:
-        loop: While = boundary.origin
-        if loop.counter is not None:
-            counter = elements[loop.carried.index(loop.counter)]
-            self._first = counter
-            self._zero = builder.scalar(counter.shape.dtype, "0")
-            if loop.is_reversed:
-                last = builder.scalar(counter.shape.dtype, str(boundary.length - 1))
-                self._first = builder.add("subtract", counter.shape, last, counter)
-
-    def into(self, stack: Instruction) -> list[Instruction]:
-        return [self._first, *[self._zero] * (stack.shape.rank - 1)]
+def _position(builder: Builder, boundary: Boundary, elements: Sequence[Instruction]) -> Instruction | None:
+    """Of this iteration's slice in a stack. Only a loop with a counter has stacks."""
+    loop: While = boundary.origin
+    counter = None if loop.counter is None else elements[loop.carried.index(loop.counter)]
+    if not counter or not loop.is_reversed:
+        return counter
+    last = builder.scalar(counter.shape.dtype, str(boundary.length - 1))
+    return builder.add("subtract", counter.shape, last, counter)
 
 
 def _condition(loop: While, state: Shape) -> Computation:

@@ -9,7 +9,6 @@ from fusion.hlo.indexing import FILLS_WITH_NAN
 from fusion.hlo.ir import Instruction
 from fusion.hlo.links import indexing_of
 from fusion.hlo.literals import splat_value
-from fusion.hlo.shape import Shape
 from fusion.region.axes import ROW, AxisMap, Digit, Digits, before_view, laid_over, split
 
 # Not HLO's: on a scatter translated from JAX, says that an index out of range is clamped, and not dropped.
@@ -101,13 +100,12 @@ def gather_as_sum(gather: Instruction, builder: Builder) -> Instruction | None:
     clamped = builder.clamp(index, length - 1)
     values = builder.reshape(array, dims)
     if FILLS_WITH_NAN in gather.attributes:
-        one = builder.splat(dtype, "1", kept)
-        nan = builder.splat(dtype, "nan", kept)
-        factor = builder.add("select", one.shape, builder.compare("EQ", clamped, index), one, nan)
+        is_inside = builder.compare("EQ", clamped, index)
+        factor = builder.select(is_inside, builder.splat(dtype, "1", kept), builder.splat(dtype, "nan", kept))
         values = builder.add("multiply", values.shape, values, builder.spread(factor, dims, [axis]))
     zero = "-0" if dtype in dtypes.FLOATS else "0"  # adding -0 changes no number, where adding 0 changes -0
     zeros = builder.splat(dtype, zero, dims)
-    masked = builder.add("select", zeros.shape, _hits(builder, clamped, dims, axis), values, zeros)
+    masked = builder.select(_hits(builder, clamped, dims, axis), values, zeros)
     adder = reducers.make_reducer("or" if dtype == "pred" else "add", dtype)
     return builder.reduce(masked, builder.scalar(dtype, zero), [axis], adder)
 
@@ -123,7 +121,7 @@ def scatter_as_select(scatter: Instruction, builder: Builder) -> Instruction | N
     index = _row_indices(builder, pick.indices, kept)
     if CLAMPS_INDICES in scatter.attributes:
         index = builder.clamp(index, dims[pick.axis] - 1)
-    return builder.add("select", array.shape, _hits(builder, index, dims, pick.axis), updated, array)
+    return builder.select(_hits(builder, index, dims, pick.axis), updated, array)
 
 
 def _row_indices(builder: Builder, indices: Instruction, dims: tuple[int, ...]) -> Instruction:
@@ -132,5 +130,4 @@ def _row_indices(builder: Builder, indices: Instruction, dims: tuple[int, ...]) 
 
 
 def _hits(builder: Builder, index: Instruction, dims: tuple[int, ...], axis: int) -> Instruction:
-    position = builder.add("iota", Shape(index.shape.dtype, dims), iota_dimension=str(axis))
-    return builder.compare("EQ", position, builder.spread(index, dims, [axis]))
+    return builder.compare("EQ", builder.iota(index.shape.dtype, dims, axis), builder.spread(index, dims, [axis]))

@@ -119,7 +119,7 @@ def _before(user: Instruction, position: int, spans: tuple[_Span, ...]) -> tuple
 def _positions(builder: Builder, spans: tuple[_Span, ...], axis: int) -> Instruction:
     shape = Shape("s32", tuple(span.size for span in spans))
     _, start, stride = spans[axis]
-    positions = builder.add("iota", shape, iota_dimension=str(axis))
+    positions = builder.iota("s32", shape.dims, axis)
     if stride != 1:
         positions = builder.add("multiply", shape, positions, builder.splat("s32", str(stride), shape.dims))
     if start == 0:
