@@ -53,7 +53,7 @@ class _Grower:
         self._members = self.cluster.members
         self._dots = DotPlacer(self.cluster)
         self._loads: dict[Instruction, set[AxisMap]] = {}
-        self._read_by_dots: set[Instruction] = set()
+        self._read_by_dots: dict[Instruction, None] = {}
         self._summed_rows = Digit(ROW, self._space.rows)
         self._downstream = Downstream(self._graph)
         self._consumers: list[tuple[int, AxisMap]] = []  # positions, earliest first
@@ -229,7 +229,7 @@ class _Grower:
         if self._reach is not Reach.CHAIN and self._space.is_full(axis_map):
             self._offer_moves(instruction, axis_map)
         if is_dot:
-            self._read_by_dots.update(source for source, _ in sources)
+            self._read_by_dots |= dict.fromkeys(source for source, _ in sources)
         elif self.cluster.starts_at_dots:
             self._add_inner_dots(uses)
         else:
@@ -289,14 +289,14 @@ class _Grower:
             loaded[source] = source_map
             if source not in self._loads and self._downstream.may_contain(source):
                 return detour(instruction, source)
-        if is_copy:
+        depth = self._graph.depth
+        deeper = [each for each in (*self._loads, *self._read_by_dots) if depth[each] >= depth[instruction]]
+        if is_copy or not deeper:
             return None
         after = Downstream(self._graph)
         after.add(instruction)
-        for source in (*self._loads, *sorted(self._read_by_dots, key=self._graph.position.__getitem__)):
-            if source is not instruction and after.may_contain(source):
-                return detour(instruction, source)
-        return None
+        late = next((source for source in deeper if source is not instruction and after.may_contain(source)), None)
+        return detour(instruction, late) if late else None
 
     def _conflict_in_a_chain(self, instruction: Instruction, uses: list[Use], sources: list[Use]) -> Obstacle | None:
         """A full value has to follow a full member. Any other member it may load, along any axes."""

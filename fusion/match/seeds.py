@@ -91,8 +91,10 @@ def dot_seeds(
     seeds = []
     for operand, side in zip(start.operands, (lhs, rhs), strict=True):
         origin = past_views(operand)
-        is_computed = origin.opcode in opcodes.ELEMENTWISE and origin.shape.size == largest and roles.is_free(origin)
-        if is_computed and may_pay(start, operand) and not must_be_stored(origin, roles.graph, but_for=["dot"]):
+        is_computed = origin.opcode in opcodes.ELEMENTWISE and origin.shape.size == largest
+        if not (is_computed and may_pay(start, operand) and roles.is_free(origin)):
+            continue
+        if not must_be_stored(origin, roles.graph, but_for=["dot"]):
             seeds.append(Seed(dot, start, operand, side.contracted, Turn.AFTER_DIAMONDS))
     if not seeds and not may_pay(start, start):
         return []
