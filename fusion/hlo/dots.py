@@ -1,5 +1,6 @@
 """The axes of a `dot`."""
 
+from functools import lru_cache
 from typing import NamedTuple
 
 from fusion.hlo.inference import ShapeError, check_axes
@@ -15,12 +16,16 @@ class Side(NamedTuple):
 
 
 def sides(dot: Instruction) -> tuple[Side, Side]:
-    def side(name: str, operand: Instruction) -> Side:
-        batch = dot.integers(f"{name}_batch_dims")
-        contracted = dot.integers(f"{name}_contracting_dims")
-        return Side(batch, contracted, tuple(a for a in range(operand.shape.rank) if a not in batch + contracted))
+    lhs, rhs = dot.operands[:2]
+    return (
+        _side(dot.integers("lhs_batch_dims"), dot.integers("lhs_contracting_dims"), lhs.shape.rank),
+        _side(dot.integers("rhs_batch_dims"), dot.integers("rhs_contracting_dims"), rhs.shape.rank),
+    )
 
-    return side("lhs", dot.operands[0]), side("rhs", dot.operands[1])
+
+@lru_cache(maxsize=1024)
+def _side(batch: tuple[int, ...], contracted: tuple[int, ...], rank: int) -> Side:
+    return Side(batch, contracted, tuple(axis for axis in range(rank) if axis not in batch + contracted))
 
 
 def is_well_formed(dot: Instruction) -> bool:

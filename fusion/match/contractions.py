@@ -47,8 +47,9 @@ class DotPlacer:
     def nearby(self) -> list[tuple[Instruction, Instruction]]:
         """The dots next to a cluster that has none, each with its full array."""
         loads = [source for member in self._cluster.members.values() for source in member.sources]
+        loads = [use for use in loads if use[0] not in self._cluster.members]
         behind = [(dot, dot) for dot, _ in self.dots_behind(loads)]
-        return behind + [(dot, weights[0]) for dot, weights in self._cluster.weights.items() if is_well_formed(dot)]
+        return behind + [(dot, weights[0]) for dot, weights in self._cluster.weights.items()]
 
     def dots_behind(self, uses: Iterable[Use]) -> list[Use]:
         """The new full dots that these uses are computed from, element by element, with the best tiles first."""

@@ -97,6 +97,9 @@ def is_attention(cluster: Cluster) -> bool:
 
 def has_a_softmax(cluster: Cluster) -> bool:
     """Whether its exponentials are summed along the row, or shifted by a number for each row, such as a saved max."""
+    restated = (value for member in cluster.members for value in member.operands if value in cluster.roles.helpers)
+    if not any(restated) and all(member.opcode not in opcodes.EXPONENTIALS for member in cluster.members):
+        return False  # as for every norm, and with no search
     exponentials = [value for value in cluster.full if value.opcode in opcodes.EXPONENTIALS]
     if not exponentials:
         return False

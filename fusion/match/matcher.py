@@ -132,7 +132,8 @@ class Matcher:
         remark = None
         # A softmax costs XLA so many passes that no dot is too deep to try.
         may_pay = NO_LIMITS.may_pay if has_a_softmax(rows) else self._limits.may_pay
-        if self._scope.attention and any(may_pay(*each) for each in DotPlacer(rows).nearby()):
+        nearby = DotPlacer(rows).nearby() if self._scope.attention else []
+        if any(self._roles.obstacle(dot) or may_pay(dot, array) for dot, array in nearby):
             proposal, remark = self._chain(seed, may_pay)
             if isinstance(proposal, tuple):
                 yield proposal

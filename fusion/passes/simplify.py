@@ -15,7 +15,13 @@ from fusion.passes.removals import Removed, Rewrite
 
 def simplify(module: Module, removed: list[Removed] | None = None) -> Module:
     """`removed` collects the reductions that go."""
-    return module.map_computations(lambda computation: simplify_computation(computation, removed)[0])
+
+    def simplified(computation: Computation) -> Computation:
+        if computation.instructions[:-1] == computation.parameters and computation.root.opcode in opcodes.BINARY:
+            return computation  # a plain reducer, and the same object spares its callers a copy
+        return simplify_computation(computation, removed)[0]
+
+    return module.map_computations(simplified)
 
 
 def simplify_computation(

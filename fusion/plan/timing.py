@@ -73,8 +73,10 @@ def may_pay(device: Device, dot: Instruction, array: Instruction) -> bool:
     if array.shape.size < _LEAST_PLANE:
         return False
     speed = rates(device)
-    library = max(library_seconds(dot, device), unfused_bytes([dot]) / speed.bytes)
-    return _flops(dot) / speed.triton_flops(_multiplied_type(dot)) - library < 2 * array.shape.bytes / speed.bytes
+    flops = _flops(dot)
+    dtype = allowed_type(dot)
+    library = max(flops / speed.library_flops(dtype), unfused_bytes([dot]) / speed.bytes)
+    return flops / speed.triton_flops(dtype) - library < 2 * array.shape.bytes / speed.bytes
 
 
 def cannot_pay(proposal: Proposal, device: Device) -> Obstacle | None:

@@ -7,6 +7,7 @@ only regroup digits. A region with a contraction has further axes, which only it
 
 import math
 from collections.abc import Collection, Iterable, Sequence
+from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -50,9 +51,15 @@ class Space(NamedTuple):
 
 
 def extent(axis_map: Iterable[Digits], axis: str) -> int:
-    return math.prod(digit.size for digits in axis_map for digit in digits if digit.axis == axis)
+    size = 1
+    for digits in axis_map:  # plain loops, since matching spends much of its time here
+        for digit in digits:
+            if digit.axis == axis:
+                size *= digit.size
+    return size
 
 
+@lru_cache(maxsize=4096)
 def leaves_the_plane(axis_map: AxisMap) -> bool:
     """Whether it runs along a depth or a width."""
     return any(digit.axis.startswith((DEPTH, WIDTH, SIDE)) for digits in axis_map for digit in digits)

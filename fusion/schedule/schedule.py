@@ -151,7 +151,8 @@ def choose_schedule(region: Region, device: Device, kind: Kind | None = None) ->
 
 def misfit(region: Region, device: Device) -> str:
     """Why no schedule can hold a region that the matcher has proposed; empty if one can."""
-    if not region.inner_dots:
+    sums = (value for value in region.body.instructions if value.opcode == "reduce")
+    if not region.inner_dots or not any(map(region.keeps_columns, sums)):
         return ""
     loops = LoopPlan(oriented(region), device, online=True)
     if any(sweep.segment_sums for sweep in loops.sweeps):

@@ -76,6 +76,7 @@ _PEAKS = {
 
 
 @cache
+@cache
 def rates(device: Device) -> Rates:
     peaks = _PEAKS[device.name]
     return peaks._replace(has_tf32=has_tf32(device), triton_uses_matrix_units=uses_matrix_units("f16", device))
