@@ -1,6 +1,7 @@
 """Whether a proposal pays: the program with it, beside the program that XLA would make without it."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections import ChainMap
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import islice
@@ -15,6 +16,7 @@ from fusion.plan.plan import Fusion
 from fusion.plan.timing import library_seconds, microseconds
 from fusion.plan.xla.estimate import Estimate, estimate
 from fusion.plan.xla.graph import Nodes
+from fusion.region.axes import flatten
 from fusion.target.devices import Device
 from fusion.target.rates import Rates, rates
 
@@ -149,7 +151,13 @@ class Judge:
 
     def compare(self, fusions: Sequence[Fusion], must_win: bool = False) -> Verdict:
         """`must_win` is for a proposal that grew from a dot: it needs a clear gain, however small it is."""
-        walls = list(map(self._wall, fusions))
+        between = {  # what one of these kernels leaves for another, and the computation does not have
+            name: Instruction(name, result.shape, "parameter")
+            for fusion in fusions
+            for name, result in zip(fusion.match.results, fusion.region.body.results, strict=True)
+            if name not in self._by_name
+        }
+        walls = [_wall(fusion, ChainMap(between, self._by_name)) for fusion in fusions]
         covered = (instruction for fusion in fusions for instruction in fusion.match.covered)
         around = Neighbourhood(self._graph, self._walls, covered)
         before, numbers = around.nodes(self._dot_seconds)
@@ -174,7 +182,7 @@ class Judge:
 
     def commit(self, verdict: Verdict) -> None:
         self._peak_scratch = verdict.peak_scratch
-        for wall in map(self._wall, verdict.fusions):
+        for wall in (_wall(fusion, self._by_name) for fusion in verdict.fusions):
             self._walls[self._graph.contract(wall.operands, wall.results)] = wall
 
     def _is_beside_a_move(self, value: Instruction) -> bool:
@@ -188,13 +196,15 @@ class Judge:
             nearby += [other for other in neighbours(each) if other not in nearby]
         return any(each.opcode in _MOVES for each in nearby)
 
-    def _wall(self, fusion: Fusion) -> Wall:
-        match = fusion.match
-        operands = tuple(filter(None, map(self._by_name.get, match.operands)))
-        results = tuple(filter(None, map(self._by_name.get, match.results)))
-        region = fusion.region
-        # Another program, or a later trip of a loop, may still need what a kernel reads at moved indices.
-        loads = zip(match.operands, region.body.parameters, strict=True)
-        needed = {name for name, parameter in loads if region.contractions or region.private_axes(parameter)}
-        overwritable = tuple(number for number, operand in enumerate(operands) if operand.name not in needed)
-        return Wall(operands, results, fusion.cost.crossing, fusion.cost.scratch, fusion.cost.seconds, overwritable)
+
+def _wall(fusion: Fusion, by_name: Mapping[str, Instruction]) -> Wall:
+    match = fusion.match
+    operands = tuple(filter(None, map(by_name.get, match.operands)))
+    results = tuple(filter(None, map(by_name.get, match.results)))
+    region = fusion.region
+    # Another program, or a later trip of a loop, may still need what a kernel reads elsewhere than it writes.
+    written = {flatten(region.map_of(result)) for result in region.body.results if not region.contractions}
+    loads = zip(match.operands, region.body.parameters, strict=True)
+    needed = {name for name, parameter in loads if flatten(region.map_of(parameter)) not in written}
+    overwritable = tuple(number for number, operand in enumerate(operands) if operand.name not in needed)
+    return Wall(operands, results, fusion.cost.crossing, fusion.cost.scratch, fusion.cost.seconds, overwritable)

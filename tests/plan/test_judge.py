@@ -8,6 +8,7 @@ import pytest
 from jax.nn import softmax
 
 import fusion
+from benchmarks.chains import chain
 from benchmarks.neighbours import program
 from benchmarks.never_worse import outcome_of
 from fusion.bench.absent_gpu import compile_for_h100
@@ -174,3 +175,9 @@ def test_sines_that_heads_share_are_left_to_xla():
     [fused] = report._plan.fusions
     opcodes = {each.opcode for each in fused.region.body.instructions}
     assert "concatenate" in opcodes and opcodes.isdisjoint({"sine", "cosine", "power"})
+
+
+@pytest.mark.offline_gpu
+@pytest.mark.parametrize("seed", [91, 189], ids=["an output in f32 between kernels", "a transposed result"])
+def test_a_chain_of_products_needs_no_array_that_xla_does_without(seed):
+    assert not outcome_of(chain(seed)).is_worse

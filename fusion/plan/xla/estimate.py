@@ -25,7 +25,7 @@ class Estimate(NamedTuple):
 @lru_cache(maxsize=512)  # a model repeats its layers
 def estimate(nodes: Nodes, rates: Rates, at_best: bool) -> Estimate:
     """`at_best` settles the close calls in favour of less memory, such as whether to repeat an exponential."""
-    unfused = Unfused(nodes)
+    unfused = Unfused(nodes, at_best)
     fusions = with_several_outputs(nodes, ProducerFusion(unfused, _WORK_AT_BEST if at_best else 1).fusions.values())
     touched = {value for fusion in fusions for value in (*fusion.reads, *fusion.writes)}
     return Estimate(

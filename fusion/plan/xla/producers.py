@@ -51,7 +51,7 @@ class ProducerFusion:
         for value in pending:
             producer = self.fusions.get(value)
             is_loop = producer and producer.emitter is Emitter.LOOP and value in self.fusions[dot].reads
-            if producer and is_loop and joins_before(self._nodes, value):
+            if producer and is_loop and joins_before(self._nodes, value, len(self._readers[value]) > 1):
                 self._join(value, dot)
                 pending += producer.reads
         while len(self._readers[dot]) == 1 and dot not in self._kept:

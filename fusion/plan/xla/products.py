@@ -4,12 +4,14 @@ from fusion.hlo import opcodes
 from fusion.plan.xla.graph import INPUT, Node, Nodes
 
 
-def joins_before(nodes: Nodes, number: int) -> bool:
-    """If the dot then reads no more bytes, but for a scale or a bias."""
+def joins_before(nodes: Nodes, number: int, has_other_readers: bool) -> bool:
+    """If the dot then reads no more bytes, but for a scale, a bias, or arguments that are combined for it alone."""
     node = nodes[number]
     if node.opcode in opcodes.BINARY:
+        if not has_other_readers and all(nodes[each].opcode == INPUT for each in node.operands):
+            return True
         return any(nodes[each].opcode == "broadcast" and _is_given(nodes, each) for each in node.operands)
-    return node.opcode in opcodes.UNARY and _bytes_read(nodes, node) <= node.bytes
+    return node.opcode == "transpose" or (node.opcode in opcodes.UNARY and _bytes_read(nodes, node) <= node.bytes)
 
 
 def joins_after(nodes: Nodes, number: int) -> bool:

@@ -3,6 +3,7 @@
 import math
 
 from fusion.hlo import opcodes
+from fusion.hlo.ir import post_order
 from fusion.plan.xla.diamonds import LONGEST_TRITON_ROW, triton_diamonds
 from fusion.plan.xla.graph import (
     CARRIES,
@@ -45,7 +46,9 @@ class Unfused:
     A reshape gets none: `buffers` names the node whose memory it shares.
     """
 
-    def __init__(self, nodes: Nodes) -> None:
+    def __init__(self, nodes: Nodes, at_best: bool) -> None:
+        """`at_best`, a product writes its result in the order that a later transposition wants."""
+        self._at_best = at_best
         self.nodes = nodes
         self.fusions = dict[int, XlaFusion]()
         self.buffers = list[int]()
@@ -73,8 +76,12 @@ class Unfused:
         if node.opcode == "transpose":  # a product reads and writes either order
             after = {self.nodes[user].opcode for user in self._users[number]}
             is_read = bool(after) and after <= opcodes.PRODUCTS and not node.is_kept
-            return is_read or self.nodes[node.operands[0]].opcode in opcodes.PRODUCTS
+            earlier = post_order(node.operands, self._same_elements if self._at_best else lambda _: ())
+            return is_read or any(self.nodes[each].opcode in opcodes.PRODUCTS for each in earlier)
         return node.opcode in ("bitcast", "reshape")
+
+    def _same_elements(self, number: int) -> tuple[int, ...]:
+        return self.nodes[number].operands if self.nodes[number].opcode in opcodes.ELEMENTWISE else ()
 
     def _minor_axis(self, node: Node) -> int:
         """XLA transposes as late as it can, so a value keeps the order in memory of what it is computed from."""
