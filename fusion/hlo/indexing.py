@@ -167,7 +167,8 @@ def _concatenate(instruction: Instruction) -> Moves:
 
 def _gather(gather: Instruction) -> Moves:
     _require(len(gather.operands) == 2 and gather.operands[1].shape.dtype in dtypes.INTEGERS)
-    (whole, indices) = (operand.shape.dims for operand in gather.operands)
+    whole = gather.operands[0].shape.dims
+    indices = gather.operands[1].shape.dims
     dims = gather.shape.dims
     keys = ("offset_dims", "collapsed_slice_dims", "start_index_map", "slice_sizes", "index_vector_dim")
     offsets, collapsed, indexed, sizes, vector = map(gather.integers, keys)
