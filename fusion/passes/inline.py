@@ -26,7 +26,7 @@ def inline(module: Module, open_fusions: bool = False) -> Module:
     _check_size(module, expands)
     flat: dict[Computation, Computation] = {}
     for computation in _remaining(module, expands):
-        flat[computation] = _flatten(computation, expands, flat)
+        flat[computation] = _flatten(computation, expands, flat) if computation.callees else computation
     return replace(module, computations=reachable_computations(flat[module.entry]), entry=flat[module.entry])
 
 

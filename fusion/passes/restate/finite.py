@@ -30,7 +30,9 @@ class _Regrouping(NamedTuple):
 
     @property
     def opcodes(self) -> tuple[Term, Term]:
-        """That of the written form, and that of one of its operands."""
+        """That of the written form, and that of its rarest operand."""
+        if self.applies is _adds_extremes:  # a sum of sums is common, and one of a sum and a constant is not
+            return self.written[0], "broadcast"
         return self.written[0], next(part[0] for part in self.written if isinstance(part, tuple))
 
 
