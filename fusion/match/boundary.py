@@ -163,7 +163,7 @@ def leaving(
 ) -> set[Instruction]:
     """Of what these regions compute, what is read from memory: by one of them, or by the rest of the computation.
 
-    Nobody computes the `dropped` instructions, and the regions' loads of `ignored` ones do not count.
+    Nobody computes the `dropped` instructions, and an `ignored` one counts only where the program itself reads it.
     """
     graph = regions[0].graph
     inside = set(dropped)
@@ -171,9 +171,11 @@ def leaving(
     # The real computation lacks the helpers, and does their work itself if it needs them.
     owned = {value for region in regions for value in region.owned if value not in region.roles.helpers}
     for region in regions:
-        for use in region.trace(region.owned.items()):
-            (found if region.inputs_of(use) is None else inside).add(use[0])
-    found -= set(ignored)
+        traced = region.trace(region.owned.items())
+        computed = {use[0] for use in traced if region.inputs_of(use) is not None}
+        loaded = (use[0] for use in traced if region.inputs_of(use) is None)
+        found.update(value for value in loaded if value not in ignored or not computed.isdisjoint(graph.users[value]))
+        inside |= computed
     # A recomputed instruction with a user outside stays outside too, and reads its operands there.
     for value in sorted(inside, key=graph.position.__getitem__, reverse=True):
         if value is graph.root or any(u not in inside or (u in found and u not in owned) for u in graph.users[value]):

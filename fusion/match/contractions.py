@@ -90,7 +90,8 @@ class DotPlacer:
         if extent([weights[1][axis] for axis in full_side.free], COLUMN) == self._space.columns:
             is_placed = self._leaves_a_tile(result, least=2)  # it loops over the rows that its result lacks
         else:
-            is_placed = extent(result, COLUMN) == 1 and self._leaves_a_tile(operands[1 - number])
+            is_first = not self._cluster.outer  # without it there is no chain, so the judge may weigh any tile
+            is_placed = extent(result, COLUMN) == 1 and (is_first or self._leaves_a_tile(operands[1 - number]))
         if not is_placed:
             return None
         size = extent(result, WIDTH)

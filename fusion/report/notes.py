@@ -2,6 +2,7 @@
 
 from fusion.plan.plan import Fusion
 from fusion.schedule.reductions import OnlineSum
+from fusion.schedule.tiling import Kind
 from fusion.target.devices import Device
 from fusion.target.products import compute_type, compute_type_reason
 
@@ -36,7 +37,7 @@ def notes_on(fusion: Fusion, device: Device) -> list[str]:
         masks = (value for value in region.body.parameters if value.shape.dtype == "pred")
         if any(region.space.is_full(region.map_of(mask)) for mask in masks):
             notes.append(_STORED_MASK)
-        if len(plan.sweeps) > (2 if fusion.match.is_backward else 1):
+        if fusion.schedule.kind is not Kind.RESIDENT and len(plan.sweeps) > (2 if fusion.match.is_backward else 1):
             notes.append(f"This attention is no plain softmax, so it computes the scores {len(plan.sweeps)} times.")
     for product in region.contractions:
         if reason := compute_type_reason(product, device):

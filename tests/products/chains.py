@@ -78,6 +78,9 @@ CHAINS = {
     "norm, narrow gate": Program(
         lambda x, g, u: nn.sigmoid(rms_norm(x) @ g / 8) * (rms_norm(x) @ u), ((70, 80), (80, 24), (80, 24))
     ),
+    "softmax gate": Program(
+        lambda x, g, u: nn.softmax((x @ g / 8).astype(f32)).astype(x.dtype) * (x @ u), ((70, 24), (24, 40), (24, 40))
+    ),
     "dot, norm": Program(lambda x, w, y, scale: layer_norm(x @ w + y) * scale, (X, (24, 40), (70, 40), (40,))),
     "dot, long norm": Program(lambda x, w: rms_norm(x @ w), ((20, 24), (24, 300))),
     "activation, dot": Program(lambda x, w: jnp.tanh(x) @ w, ((70, 80), (80, 24))),

@@ -166,7 +166,9 @@ def test_under_a_transformation(function):
     fused = interpreted(step, device="gfx90a")
     entries = fused.explain(*arguments).fusions
     assert sorted(entry.pattern for entry in entries)[-3:] == ["attention", *["attention-backward"] * 2]
-    assert all("skips fully masked blocks" in str(entry.notes) for entry in entries)
+    # A resident row is one block.
+    assert all("skips fully masked blocks" in str(each.notes) for each in entries if each.schedule != "resident")
+    assert not any("no plain softmax" in str(entry.notes) for entry in entries)
     with jax.disable_jit():
         want = step(*arguments)
     for ours, theirs in zip(jax.tree.leaves(fused(*arguments)), jax.tree.leaves(want), strict=True):

@@ -17,7 +17,10 @@ from tests.products.checks import module_of, shares_of
 from tests.products.gradients import inputs, trained
 from tests.tables import sampled
 
-WITH_GRADIENTS = ["sigmoid, grouped", "decays", "mlp, many rows", "dot, norm", "bias of many images", "heads of 512"]
+WITH_GRADIENTS = [
+    *("sigmoid, grouped", "decays", "mlp, many rows", "dot, norm", "softmax gate"),
+    *("bias of many images", "heads of 512"),
+]
 
 
 def array(*shape, dtype=bf16):

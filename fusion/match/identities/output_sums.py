@@ -125,9 +125,11 @@ def _with_output_sum(backward: Candidate, found: OutputSum, output_name: str) ->
         if value.opcode == "parameter" and editor.operand_names[value.name] == found.output[0].name:
             editor.operand_names[value.name] = output_name
             value.shape = value.shape.with_dtype("f32")
+            return editor.convert(value, found.output[0].shape.dtype)  # for an epilogue that reads it too
         if value.name != found.statistic.name:
             return value
         cotangent, output, *scales = value.operands
+        output = past_converts(output)
         rows = editor.maps[value.name]
         head = tuple(digit for digit in editor.digits(found.output[1]) if digit.axis != ROW)
         factors = (editor.convert(editor.arranged(each, [*rows, head]), "f32") for each in (cotangent, output))
