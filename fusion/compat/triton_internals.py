@@ -248,7 +248,8 @@ def _dot(self: Any, lhs: Any, rhs: Any, accumulator: Any, precision: Any, *rest:
     a, b = (_values(operand).astype(np.float32) for operand in (lhs, rhs))
     if precision == interpreter._ir.INPUT_PRECISION.TF32:
         a, b = truncated_to_tf32(a), truncated_to_tf32(b)
-    return _handle(a @ b + accumulator.data, tl.float32)
+    # BLAS sums in an order that depends on the tile's shape. In f64, a recomputed score still equals its row's max.
+    return _handle((a.astype(np.float64) @ b + accumulator.data).astype(np.float32), tl.float32)
 
 
 def _call_nested(self: Any, *args: Any, **kwargs: Any) -> Any:

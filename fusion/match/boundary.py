@@ -145,6 +145,8 @@ class Boundary:
                 copy = builder.add("broadcast", instruction.shape, scalar, name=name, dimensions="{}")
             elif instruction.opcode == "add" and len(read) == 1:  # its other term is zero
                 copy = copies[read[0]]
+            elif instruction.opcode == "select" and len(read) == 2:  # weights stand for its mask
+                copy = builder.add("multiply", instruction.shape, *(copies[each] for each in read), name=name)
             elif instruction.opcode == "reduce" and len(read) == 1 and depth_of(read[0][1]):
                 copy = _unrolled(instruction, copies[read[0]], axis_map, builder, maps)
             else:

@@ -67,6 +67,7 @@ SAMPLE = [
     ("expectation", "values", "split"),
     ("cross-entropy", "gradients", "streamed"),
     ("causal attention", "values", "streamed"),
+    ("attention, normalised last", "gradients", "streamed"),
 ]
 
 

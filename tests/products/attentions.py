@@ -66,9 +66,10 @@ def over_an_image(q, k, v):
 
 
 def normalised_last(q, k, v):
-    scores = jnp.einsum("bhqd,bhkd->bhqk", q, k, preferred_element_type=f32)
+    wide = jnp.promote_types(q.dtype, f32)  # so that a run in f64 can serve as the exact one
+    scores = jnp.einsum("bhqd,bhkd->bhqk", q, k, preferred_element_type=wide)
     terms = jnp.exp(scores - scores.max(-1, keepdims=True))
-    total = jnp.einsum("bhqk,bhkd->bhqd", terms.astype(v.dtype), v, preferred_element_type=f32)
+    total = jnp.einsum("bhqk,bhkd->bhqd", terms.astype(v.dtype), v, preferred_element_type=wide)
     return (total / terms.sum(-1, keepdims=True)).astype(v.dtype)
 
 

@@ -169,7 +169,7 @@ class _Product:
                 pending += [(each, exponent) for each in uses]
             elif opcode == "divide":
                 pending += [(uses[0], exponent), (uses[1], -exponent)]
-            elif opcode == "select" and exponent > 0 and splat_value(value.operands[2]) == 0:
+            elif opcode == "select" and exponent > 0 and len(uses) == 3 and splat_value(uses[2][0]) == 0:
                 self.masks.add(_origin(cluster, uses[0]))
                 pending.append((uses[1], exponent))
             else:

@@ -42,17 +42,28 @@ def remove_tests(cluster: Cluster) -> set[Instruction]:
     """
     terms = _vanishing_terms(cluster)
     dropped = _needed_only_by(terms, cluster)
-    users = cluster.graph.users
     tests = [test for test in tests_for_the_max(cluster) if test in dropped]
     sums = (past_converts(total.operands[0]) for total in cluster.statistics if is_softmax_sum(total))
     weights = [value for value in sums if value.opcode in opcodes.EXPONENTIALS]
-    if len(tests) == len(weights) == 1 and [user.opcode for user in users[tests[0]]] == ["convert"]:
-        (indicator,) = users[tests[0]]
-        if cluster.full[indicator] == cluster.full.get(weights[0]) and indicator.shape.dtype in dtypes.FLOATS:
-            cluster.overrides[cluster.use_of(indicator)] = [cluster.use_of(weights[0])]
-            return set(tests)
+    if len(tests) == len(weights) == 1 and (overrides := _spread_by(weights[0], tests[0], cluster)):
+        cluster.overrides |= overrides
+        return set(tests)
     cluster.overrides |= {cluster.use_of(total): [kept] for total, kept in terms.items()}
     return dropped
+
+
+def _spread_by(weights: Instruction, test: Instruction, cluster: Cluster) -> dict[Use, list[Use]]:
+    """The weights replace the test: in its count, and in the products with it, which `restate` made selects."""
+    users = cluster.graph.users[test]
+    products = [user for user in users if user.opcode == "select" and splat_value(user.operands[2]) == 0]
+    indicator, *others = [user for user in users if user not in products] or [test]
+    is_alike = all(cluster.full.get(user) == cluster.full.get(weights) for user in users)
+    if others or indicator.opcode != "convert" or indicator.shape.dtype not in dtypes.FLOATS or not is_alike:
+        return {}
+    if any(product.shape.dtype != indicator.shape.dtype for product in products):
+        return {}
+    spread = {cluster.use_of(each): [cluster.use_of(indicator), cluster.uses_of(each)[1]] for each in products}
+    return spread | {cluster.use_of(indicator): [cluster.use_of(weights)]}
 
 
 def _needed_only_by(kept_terms: Mapping[Instruction, Use], cluster: Cluster) -> set[Instruction]:
