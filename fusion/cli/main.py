@@ -24,7 +24,7 @@ _COMMANDS = {"explain": explain, "rewrite": rewrite, "emit": emit, "verify": ver
 
 def run() -> None:
     # A large module is millions of long-lived objects, which the collector would otherwise walk again and again.
-    gc.set_threshold(200_000)
+    gc.set_threshold(2_000_000)
     guard_standard_streams()
     notices = logging.StreamHandler()
     notices.setFormatter(logging.Formatter("fusion: %(message)s"))

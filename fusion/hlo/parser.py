@@ -12,7 +12,7 @@ from fusion.hlo.ir import CALLEE_LISTS, Computation, Instruction
 from fusion.hlo.limits import MOST_INSTRUCTIONS, MOST_NESTING, MOST_TUPLE_LEAVES
 from fusion.hlo.module import Module
 from fusion.hlo.names import Names
-from fusion.hlo.scanner import Scanner
+from fusion.hlo.scanner import FLAT_GROUP, Scanner
 from fusion.hlo.shape import Shape
 from fusion.hlo.shape_parser import SHAPE_START, ShapeParser
 from fusion.hlo.source_map import SourceMap
@@ -24,6 +24,9 @@ _OPERAND = re.compile(rf"%?({_IDENTIFIER})((?:#\d{{1,9}})*)", re.ASCII)
 _DEFINITION = re.compile(rf"(ROOT\s+)?%?({_IDENTIFIER})\s*=", re.ASCII)
 _OPCODE = re.compile(r"([a-z][a-z0-9\-]*+)\s*(?=\()")
 _ATTRIBUTE = re.compile(rf"({_IDENTIFIER})\s*=", re.ASCII)
+# Nearly all of a large dump is of these two forms, which need no steps of the scanner.
+_PLAIN_OPERANDS = re.compile(rf"\(((?:%?{_IDENTIFIER}(?:, |(?=\))))*+)(?<! )\)", re.ASCII)
+_PLAIN_ATTRIBUTE = re.compile(rf", ({_IDENTIFIER})=(\w++|{FLAT_GROUP})(?=[\s,])", re.ASCII)
 _MODULE = re.compile(r"HloModule\b")
 _ENTRY = re.compile(r"ENTRY\b")
 _HEADLESS_START = re.compile(rf"ENTRY\b|FileNames\b|%?{_IDENTIFIER}\s*(?:[{{/]|\(\s*(?:\)|%?{_IDENTIFIER}\s*:))")
@@ -34,6 +37,7 @@ _NUMBER = re.compile(r"\d{1,9}", re.ASCII)
 _CALLEE_ATTRIBUTES = frozenset(
     {"body", "calls", "condition", "false_computation", "scatter", "select", "to_apply", "true_computation"}
 )
+_PARSED_ATTRIBUTES = _CALLEE_ATTRIBUTES | {*CALLEE_LISTS, "literal", "control-predecessors"}
 _UNKNOWN = Shape("opaque")
 _ARRAY_TYPE = re.compile(r"\b\w+\[[\d,]*\]")
 _TOO_MANY = f"the module has more than {MOST_INSTRUCTIONS:,} instructions, which is the limit"
@@ -203,6 +207,11 @@ class _Parser:
 
     def _operands(self) -> tuple[Instruction, ...]:
         scanner = self._scanner
+        if plain := scanner.peek(_PLAIN_OPERANDS):
+            names = plain[1].replace("%", "").split(", ")
+            if all(map(self._body.by_name.__contains__, names)):
+                scanner.move_to(plain.end())
+                return tuple(map(self._body.by_name.__getitem__, names))
         scanner.take("(")
         operands: list[Instruction] = []
         while not scanner.take(")"):
@@ -259,22 +268,26 @@ class _Parser:
             cause = f"unknown {kind} '{use[1]}'"
         return self._scanner.error(cause, use.start())
 
-    def _attribute_name(self) -> str | None:
-        if not self._scanner.take(","):
-            return None
+    def _attribute_name(self) -> str:
+        self._scanner.take(",")
         return self._scanner.require(_ATTRIBUTE, "an attribute (name=value)")[1]
 
     def _plain_attributes(self) -> dict[str, str]:
         attributes = {}
-        while name := self._attribute_name():
+        while self._scanner.sees(","):
+            name = self._attribute_name()
             attributes[name] = self._scanner.attribute_value()
         return attributes
 
     def _instruction_attributes(self, instruction: Instruction) -> None:
         attributes = {}
         called = {}
-        while name := self._attribute_name():
-            if name in CALLEE_LISTS:
+        while self._scanner.sees(","):
+            plain = self._scanner.peek(_PLAIN_ATTRIBUTE)
+            if plain and plain[1] not in _PARSED_ATTRIBUTES:
+                attributes[plain[1]] = plain[2]
+                self._scanner.move_to(plain.end())
+            elif (name := self._attribute_name()) in CALLEE_LISTS:
                 called[name] = self._list_of(self._callee)
             elif name in _CALLEE_ATTRIBUTES:
                 called[name] = (self._callee(),)

@@ -6,12 +6,13 @@ from fusion.hlo.errors import HloError, Location
 from fusion.hlo.limits import MOST_BRACKETS
 
 STRING = r'"(?:[^"\\]++|\\.)*+"'
+FLAT_GROUP = rf'\{{(?:[^"/()\[\]{{}}]++|{STRING})*+\}}'  # braces with no other bracket or comment inside
 COLOUR_CODES = "this holds a terminal's colour codes; save the text without them"
 _COMMENT = r"//[^\n]*+|/\*.*?\*/"
 _BLANK = re.compile(rf"(?:\s++|{_COMMENT})*+", re.DOTALL)
 _BRACKET_OR_STRING = re.compile(rf'{STRING}|{_COMMENT}|/\*|["()\[\]{{}}]', re.DOTALL)
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}
-_FLAT_GROUP = re.compile(rf'\{{(?:[^"/()\[\]{{}}]++|{STRING})*+\}}', re.DOTALL)
+_FLAT_GROUP = re.compile(FLAT_GROUP, re.DOTALL)
 _VALUE_PIECE = re.compile(rf'{STRING}|(?:[^\s,"/()\[\]{{}}]|/(?![/*]))++', re.DOTALL)
 _MESH_CONTINUATION = re.compile(r"\s*+(?:,\s*device_ids\s*=\s*\(?[^{]*+)?(?=\{)")
 

@@ -46,6 +46,7 @@ class Cluster:
         self.starts_at_dots = False  # whether every full member can be recomputed from the inner dots
         self.overrides: dict[Use, list[Use]] = {}  # what a prologue or an identity computes a use from
         self.prologue = Prologue(space, roles, self.members.keys())
+        self._recomputed: dict[Use, list[Use] | None] = {}  # no region is committed while a cluster lives
 
     def is_member(self, use: Use) -> bool:
         member = self.members.get(use[0])
@@ -68,7 +69,9 @@ class Cluster:
             return self.overrides[use]
         if self.starts_at_dots or leaves_the_plane(use[1]):
             return self.prologue.inputs_of(use)
-        return self.roles.recomputed_from(*use, self.space.rows)
+        if use not in self._recomputed:
+            self._recomputed[use] = self.roles.recomputed_from(*use, self.space.rows)
+        return self._recomputed[use]
 
     def inputs_of(self, use: Use) -> list[Use] | None:
         if self.is_member(use) and use not in self.overrides:

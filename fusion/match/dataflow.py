@@ -1,6 +1,7 @@
 """The dependences of a computation, with each finished region contracted to one node."""
 
 import heapq
+import math
 from collections.abc import Callable, Iterable
 from functools import cached_property
 from itertools import count
@@ -94,6 +95,7 @@ class Downstream:
         self._reached: set[Instruction] = set()
         self._frontier: list[tuple[int, int, Instruction]] = []
         self._ties = count()
+        self._too_deep = math.inf  # the least depth that a search has failed to reach
 
     def add(self, source: Instruction) -> None:
         for user in self._users(source):
@@ -103,10 +105,13 @@ class Downstream:
 
     def may_contain(self, instruction: Instruction) -> bool:
         depth = self._graph.depth[instruction]
+        if depth >= self._too_deep:
+            return True
         for _ in range(_SEARCH_LIMIT):
             if instruction in self._reached:
                 return True
             if not self._frontier or self._frontier[0][0] > depth:
                 return False
             self.add(heapq.heappop(self._frontier)[2])
+        self._too_deep = depth
         return True

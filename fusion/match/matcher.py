@@ -126,7 +126,7 @@ class Matcher:
             return
         rows = grow(seed, Reach.ROWS, self._roles, self._limits.may_pay)
         results = Results(rows)
-        if not results.has_diamond or not results.best():
+        if not results.has_diamond or not results.best:
             yield _first_obstacle(way_back, rows)
             return
         remark = None
@@ -183,7 +183,7 @@ class Matcher:
     def _choices(self, results: Results) -> Iterator[Candidate | Obstacle]:
         """One kernel with all of its best results, and then with fewer."""
         roles = self._roles
-        best = results.best()
+        best = results.best
         for chosen in chain([best], results.trimmed(best)) if best else ():
             found = results.candidate(chosen)
             if helper := next(

@@ -1,6 +1,7 @@
 """A cluster as one kernel: which members stay, and which values leave it."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from itertools import islice
 
 from fusion.hlo import opcodes, reducers
@@ -45,6 +46,7 @@ class Results:
     def has_diamond(self) -> bool:
         return any(self._is_full(instruction) for instruction in self.after_reduction)
 
+    @cached_property
     def best(self) -> list[Instruction]:
         """The members that the rest of the computation reads."""
         members = [instruction for instruction in self._in_order if instruction in self._members]

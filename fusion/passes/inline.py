@@ -47,7 +47,8 @@ def _calls_to_expand(module: Module, is_wanted: Callable[[Instruction], bool]) -
 def _remaining(module: Module, expands: set[Instruction]) -> list[Computation]:
     """The computations that something still calls afterwards, callees first."""
     computations = reachable_computations(module.entry)
-    called = {callee for c in computations for i in c.instructions if i not in expands for callee in i.callees}
+    callers = (i for computation in computations for i in computation.instructions if i.called and i not in expands)
+    called = {callee for caller in callers for callee in caller.callees}
     return [computation for computation in computations if computation in called or computation is module.entry]
 
 

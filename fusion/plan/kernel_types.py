@@ -1,5 +1,6 @@
 """The types that kernels compute in: the support table and float_normalization, put together."""
 
+from collections.abc import Hashable
 from dataclasses import replace
 
 from fusion.hlo import dtypes, opcodes
@@ -10,6 +11,7 @@ from fusion.target.devices import Device
 from fusion.target.support import Decision, Predicate, is_triton_supported_instruction, type_objection
 
 _MAY_STAY_NARROW = opcodes.VIEWS | {"select", "tanh"}
+_JUDGED_BY_SHAPES = opcodes.names("add broadcast convert divide multiply reshape subtract")  # and most of a model
 
 
 def stays_narrow(instruction: Instruction, device: Device) -> bool:
@@ -19,8 +21,17 @@ def stays_narrow(instruction: Instruction, device: Device) -> bool:
 
 def matcher_predicate(device: Device, normalizes: bool) -> Predicate:
     """The table's answer for an instruction as it will stand in a kernel."""
+    answers: dict[Hashable, Decision] = {}
 
     def is_supported(instruction: Instruction) -> Decision:
+        if instruction.opcode not in _JUDGED_BY_SHAPES:
+            return decided(instruction)
+        key = instruction.opcode, instruction.shape, *[operand.shape for operand in instruction.operands]
+        if key not in answers:
+            answers[key] = decided(instruction)
+        return answers[key]
+
+    def decided(instruction: Instruction) -> Decision:
         if not normalizes or not can_widen(instruction) or stays_narrow(instruction, device):
             return is_triton_supported_instruction(instruction, device)
         narrow = {v.shape.dtype for v in (instruction, *instruction.operands)} & dtypes.NARROW_FLOATS

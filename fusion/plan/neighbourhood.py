@@ -129,8 +129,8 @@ class Neighbourhood:
     def _is_read_outside(self, value: Instruction) -> bool:
         if value is self._graph.root:
             return True
-        outside = [user for user in self._graph.users[value] if user not in self._members]
-        return bool(outside) and value.shape.is_array and not _is_uniform(value)
+        has_users_outside = not self._graph.users[value].keys() <= self._members.keys()
+        return has_users_outside and value.shape.is_array and not _is_uniform(value)
 
 
 def _node(value: Instruction, opcode: str, operands: tuple[int, ...], is_kept: bool) -> Node:

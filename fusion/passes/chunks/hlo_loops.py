@@ -17,9 +17,10 @@ _INDEX = Shape("s32")
 
 def chunk_module(module: Module, chunker: Chunker) -> Module:
     computations = reachable_computations(module.entry)
-    callers = [instruction for computation in computations for instruction in computation.instructions]
-    closed = {callee.name for i in callers if i.opcode not in opcodes.CONTROL_FLOW for callee in i.callees}
-    names = Names([each.name for each in computations] + [each.name for each in callers])
+    instructions = [instruction for computation in computations for instruction in computation.instructions]
+    callers = (each for each in instructions if each.called and each.opcode not in opcodes.CONTROL_FLOW)
+    closed = {callee.name for caller in callers for callee in caller.callees}
+    names = Names([each.name for each in computations] + [each.name for each in instructions])
 
     def chunked(computation: Computation) -> Computation:
         if computation.name in closed:  # such as a reducer, or the body of a fusion

@@ -37,8 +37,7 @@ class _Regrouping(NamedTuple):
 
 
 def _regrouped(value: Instruction, builder: Builder) -> Instruction | None:
-    keys = dict.fromkeys([(value.opcode, operand.opcode) for operand in value.operands])
-    for rule in [each for key in keys for each in _BY_OPCODES.get(key, ())]:
+    for rule in [each for operand in value.operands for each in _BY_OPCODES.get((value.opcode, operand.opcode), ())]:
         bound = next(filter(rule.applies, matches(rule.written, value, {})), None)
         if bound and value.shape.dtype in dtypes.FLOATS:
             written = builder.like(value, value.shape, value.operands)
