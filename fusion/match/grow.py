@@ -12,6 +12,7 @@ from fusion.match.dataflow import Downstream
 from fusion.match.operands import Roles, Use, elementwise_uses, moved_uses
 from fusion.match.remarks import Obstacle, RemarkCode, axis_mismatch, detour
 from fusion.match.seeds import Seed
+from fusion.match.storage import ends_a_dot
 from fusion.region import axes
 from fusion.region.axes import COLUMN, OPEN, ROW, AxisMap, Digit
 from fusion.region.moves import depth_of
@@ -143,6 +144,8 @@ class _Grower:
         if producer.opcode == "dot":
             return self._reach is Reach.INNER
         if not self._roles.is_available(producer) or producer.opcode == "transpose":
+            return False
+        if self._reach is Reach.ROWS and ends_a_dot(producer, self._graph):
             return False
         return producer.opcode == "reduce" or self._roles.pays_to_absorb(producer)
 

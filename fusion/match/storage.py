@@ -31,3 +31,9 @@ def is_in_memory(value: Instruction, graph: Dataflow) -> bool:
     """Whether XLA stores it whatever a kernel does."""
     is_fusible = value.opcode in FUSED_BY_XLA and value.opcode != "dynamic-update-slice"
     return not is_fusible or value in graph.claimed or must_be_stored(value, graph)
+
+
+def ends_a_dot(value: Instruction, graph: Dataflow) -> bool:
+    """Whether it combines a dot's result with an argument, such as a residual. XLA does that inside the dot."""
+    is_such_a_pair = sorted(operand.opcode for operand in value.operands) == ["dot", "parameter"]
+    return is_such_a_pair and all(len(graph.users[each]) == 1 for each in value.operands if each.opcode == "dot")
