@@ -90,8 +90,8 @@ class DotPlacer:
         if extent([weights[1][axis] for axis in full_side.free], COLUMN) == self._space.columns:
             is_placed = self._leaves_a_tile(result, least=2)  # it loops over the rows that its result lacks
         else:
-            is_first = not self._cluster.outer  # without it there is no chain, so the judge may weigh any tile
-            is_placed = extent(result, COLUMN) == 1 and (is_first or self._leaves_a_tile(operands[1 - number]))
+            enough = _LEAST_TILE_OF_ROWS if self._cluster.outer else 2  # without a first one there is no chain
+            is_placed = extent(result, COLUMN) == 1 and self._leaves_a_tile(operands[1 - number], enough=enough)
         if not is_placed:
             return None
         size = extent(result, WIDTH)
@@ -111,10 +111,10 @@ class DotPlacer:
             self._axes.setdefault(key, axis)
         return axis
 
-    def _leaves_a_tile(self, shared: AxisMap, least: int = 1) -> bool:
+    def _leaves_a_tile(self, shared: AxisMap, least: int = 1, enough: int = _LEAST_TILE_OF_ROWS) -> bool:
         """Whether about as many rows as before can be in one tile, if they have to agree in these digits too."""
         placed = [_keys(*self._cluster.use_of(dot)) or () for dot in self._cluster.inner]
-        before = min(self._tiled_rows(placed), _LEAST_TILE_OF_ROWS) if placed else 1
+        before = min(self._tiled_rows(placed), enough) if placed else 1
         return self._tiled_rows([*placed, shared]) >= max(before, least)
 
     def _tiled_rows(self, maps: Iterable[AxisMap]) -> int:
