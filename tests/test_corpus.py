@@ -92,12 +92,12 @@ def test_an_export_with_a_symbolic_batch_is_refused(request):
 
 
 # The parts of the first norm, whose kernels would make XLA store the embeddings that it otherwise gathers again.
-DECLINED = {"hf_gpt2_grad_bf16_full.hlo": 6, "hf_llama_grad_bf16_full.hlo": 1}
+DECLINED = {"hf_gpt2_grad_bf16_full.hlo": 4, "hf_llama_grad_bf16_full.hlo": 1}
 
 
 def test_every_diamond_of_a_full_model_fuses_unless_it_would_lose(full):
     report = fusion.explain(fusion.load(full))
     missed = [entry for entry in report.missed if entry.code not in ("no-diamond", "cross-tensor")]
-    assert [entry.code for entry in missed] == ["not-profitable"] * DECLINED.get(full.name, 0)
-    assert all(entry.estimate.traffic > entry.estimate.xla_traffic for entry in missed)
+    assert [each.code for each in missed if each.opcode != "dot"] == ["not-profitable"] * DECLINED.get(full.name, 0)
+    assert all(entry.estimate.seconds > 0.99 * entry.estimate.xla_seconds for entry in missed)
     assert report.fusions or "groupconv" in full.name

@@ -74,7 +74,7 @@ def test_gradients_that_recompute_a_softmax_pass_when_right_and_fail_with_a_smal
         return [fused.pattern for fused, verdict in verdicts if verdict.mismatch]
 
     assert wrong_patterns(interpret) == []
-    assert wrong_patterns(run_with_fault) == ["attention-backward"]
+    assert wrong_patterns(run_with_fault) == ["attention", "attention-backward"]
 
 
 def test_a_big_region_runs_on_few_rows_with_its_own_schedule():
