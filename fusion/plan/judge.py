@@ -28,6 +28,8 @@ _TIE = 0.01  # as a share of the kernels' own time
 _CLEAR_GAIN = 1 / 16  # likewise
 _SAFE_GAIN = 2  # likewise; a smaller gain has to hold against XLA at its best too
 _SCRATCH_TIE = 0.04  # as a share of what XLA needs for the whole computation
+_GAIN_WORTH_SCRATCH = 0.5  # of the kernels' own time; for less, a proposal may not use up what others have saved
+_LARGEST_JUDGED_WHOLE = 600  # instructions
 _MOVES = opcodes.INDEXING | {"scatter", "transpose"}
 _MOST_NEARBY = 24
 
@@ -51,6 +53,7 @@ class Verdict(NamedTuple):
     is_beside_a_move: bool  # XLA rewrites those and chooses layouts for them, which the model leaves out
     peak_scratch: int  # the most that XLA is known to need anywhere in the computation
     rates: Rates
+    stays_below_xla: bool = False  # in scratch, over the whole computation and with the earlier commits
 
     @property
     def gain(self) -> float:
@@ -108,7 +111,7 @@ class Verdict(NamedTuple):
 
     @property
     def _needs_more_scratch(self) -> bool:
-        return self._exceeds(self.without.scratch)
+        return self._exceeds(self.without.scratch) and not self.stays_below_xla
 
     def _exceeds(self, scratch: int) -> bool:
         return self.fused.scratch - scratch > _SCRATCH_TIE * self.peak_scratch + _SCRATCH_SLACK
@@ -141,6 +144,7 @@ class Judge:
     """
 
     def __init__(self, computation: Computation, device: Device) -> None:
+        self._computation = computation
         self._rates = rates(device)
         self._dot_seconds = cache(partial(library_seconds, device=device))
         self._by_name = {instruction.name: instruction for instruction in computation.instructions}
@@ -172,7 +176,10 @@ class Judge:
             edge = max(forced, key=lambda value: value.shape.bytes, default=None)
             is_beside_a_move = bool(edge and self._is_beside_a_move(edge))
             peak = max(self._peak_scratch, without.scratch)
-            return Verdict(without, fused, fusions, must_win, edge, is_beside_a_move, peak, self._rates)
+            verdict = Verdict(without, fused, fusions, must_win, edge, is_beside_a_move, peak, self._rates)
+            if verdict.loses and verdict.gain > _GAIN_WORTH_SCRATCH * verdict.own_seconds:
+                return verdict._replace(stays_below_xla=self._stays_below_xla(walls, at_best))
+            return verdict
 
         likeliest = compared(at_best=False)
         if likeliest.loses or likeliest.gain > _SAFE_GAIN * likeliest.own_seconds:
@@ -184,6 +191,16 @@ class Judge:
         self._peak_scratch = verdict.peak_scratch
         for wall in (_wall(fusion, self._by_name) for fusion in verdict.fusions):
             self._walls[self._graph.contract(wall.operands, wall.results)] = wall
+
+    def _stays_below_xla(self, proposed: Sequence[Wall], at_best: bool) -> bool:
+        """Whether the earlier commits have saved the scratch that this proposal adds."""
+        computation = self._computation
+        if not self._walls or len(computation.instructions) > _LARGEST_JUDGED_WHOLE:
+            return False
+        values = [each for each in computation.instructions if each is not computation.root or each.opcode != "tuple"]
+        xla = Neighbourhood(Dataflow(computation), {}, values).nodes(self._dot_seconds)[0]
+        ours = Neighbourhood(self._graph, self._walls, [*values, *self._walls]).nodes(self._dot_seconds, proposed)[0]
+        return estimate(ours, self._rates, at_best).scratch <= estimate(xla, self._rates, at_best).scratch
 
     def _is_beside_a_move(self, value: Instruction) -> bool:
         def neighbours(each: Instruction) -> Iterator[Instruction]:

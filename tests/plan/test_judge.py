@@ -181,3 +181,18 @@ def test_sines_that_heads_share_are_left_to_xla():
 @pytest.mark.parametrize("seed", [91, 189], ids=["an output in f32 between kernels", "a transposed result"])
 def test_a_chain_of_products_needs_no_array_that_xla_does_without(seed):
     assert not outcome_of(chain(seed)).is_worse
+
+
+def test_a_quick_kernel_may_use_the_scratch_that_others_have_saved(monkeypatch):
+    norm_and_dot = chain(47)
+    heads = Array((2, 16, 1024, 64), jnp.bfloat16)
+
+    def beside_attention(q, *arguments):
+        return softmax(q @ q.mT) @ q, norm_and_dot.fn(*arguments)
+
+    def saving():
+        return fusion.jit(beside_attention, strict=True).explain(heads, *norm_and_dot.types).bytes_saved
+
+    with_whole_estimates = saving()
+    monkeypatch.setattr("fusion.plan.judge._LARGEST_JUDGED_WHOLE", 0)
+    assert with_whole_estimates > saving()
