@@ -1,6 +1,7 @@
 """Running a file of GPU tests as a step. It is also the pytest plugin that reports each test as it ends."""
 
 import os
+import re
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -9,11 +10,12 @@ from typing import Any
 
 ROOT = Path(__file__).parents[2]
 SHARE_MEMORY = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+_MARK = re.compile(r"(?:@|marks=)pytest\.mark\.gpu\b")
 _PREFIX = "gpu-check: "
 
 
 def files_with_gpu_tests() -> list[str]:
-    files = (file for file in (ROOT / "tests").rglob("test_*.py") if "pytest.mark.gpu" in file.read_text("utf-8"))
+    files = (file for file in (ROOT / "tests").rglob("test_*.py") if _MARK.search(file.read_text("utf-8")))
     return sorted(str(file.relative_to(ROOT)) for file in files)
 
 

@@ -160,3 +160,16 @@ def test_a_declined_chain_gets_a_remark():
         assert [(each.opcode, each.code) for each in report.missed] == [("dot", "not-profitable")]
         assert "chain of products" in str(report) and "chain of products" in report.to_html()
         assert "0 of 0 reductions" in str(report)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", CHAINS)
+def test_values_and_gradients_meet_the_numerics_rule_on_the_gpu(name):
+    from fusion.runtime.gpu import attached_architecture
+
+    program = CHAINS[name]
+    step = trained(program) if name in WITH_GRADIENTS else program.function
+    arguments = inputs(program, bf16)["gaussian"] if name in WITH_GRADIENTS else program.arguments(bf16)
+    gradients = len(program.shapes) if name in WITH_GRADIENTS else 0
+    results = fusion.jit(step, strict=True, force=True)(*arguments)
+    assert max(shares_of(module_of(step, *arguments), attached_architecture(), gradients)(results, arguments)) <= 1
