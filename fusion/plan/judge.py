@@ -70,7 +70,7 @@ class Verdict(NamedTuple):
 
     @property
     def loses(self) -> bool:
-        return self._needs_more_scratch or self.gain <= self._least_gain
+        return self._needs_more_scratch or self.gain <= self._least_gain or self._saves_less_than_it_stores
 
     @property
     def may_gain_by_trimming(self) -> bool:
@@ -117,10 +117,15 @@ class Verdict(NamedTuple):
         return self.fused.scratch - scratch > _SCRATCH_TIE * self.peak_scratch + _SCRATCH_SLACK
 
     @property
-    def _least_gain(self) -> float:
-        """Where the estimate is unsure, a proposal that puts a large array into memory has to save as much."""
+    def _saves_less_than_it_stores(self) -> bool:
+        """Where the estimate is unsure, a proposal that puts a large array into memory has to save as many bytes."""
         added = self.edge.shape.bytes if self.edge and self.is_beside_a_move and self.may_gain_by_trimming else 0
-        at_stake = max(added, self._own_traffic / 4 if self.fusions[0].match.is_trimmed else 0)
+        saved = min(self.without.traffic - self.fused.traffic, self.gain * self.rates.bytes)
+        return added > _SCRATCH_SLACK and saved <= added
+
+    @property
+    def _least_gain(self) -> float:
+        at_stake = self._own_traffic / 4 if self.fusions[0].match.is_trimmed else 0
         least = self._margin(_CLEAR_GAIN) if self.must_win else -self._margin(_TIE)
         return max(least, at_stake / self.rates.bytes) if at_stake > _SCRATCH_SLACK else least
 

@@ -118,8 +118,8 @@ def test_attention_on_one_projection_that_it_loads_twice_can_be_planned():
 
 
 @pytest.mark.offline_gpu
-@pytest.mark.parametrize("seed", [205, 220, 251], ids=["reused by a reduction", "transposed", "rolled"])
-def test_a_gradient_needs_no_array_that_xla_does_without(seed):
+@pytest.mark.parametrize("seed", [205, 220, 251, 1024], ids=["reused by a reduction", "transposed", "rolled", "picked"])
+def test_a_diamond_needs_no_array_that_xla_does_without(seed):
     assert not outcome_of(program(seed)).is_worse
 
 
