@@ -18,7 +18,7 @@ from fusion.plan.settings import Settings
 
 
 class HloFrontEnd:
-    """A `FrontEnd` that runs only the named passes, and without `fuse` only plans. It may open XLA's own fusions."""
+    """A `FrontEnd` that runs only the named passes of its first stage. It may open XLA's own fusions."""
 
     def __init__(self, passes: Collection[str], opens_fusions: bool) -> None:
         self._passes = passes
@@ -44,8 +44,7 @@ class HloFrontEnd:
         return simplify(chunked) if chunker.findings.chunked else module
 
     def fused(self, module: Module, planner: Planner) -> Module:
-        fusions = planner.add_module(module)
-        return fuse(module, fusions) if "fuse" in self._passes else module
+        return fuse(module, planner.add_module(module))
 
     def computations(self, module: Module) -> list[Computation]:
         return reachable_computations(module.entry)

@@ -132,6 +132,6 @@ def plan_module(
 ) -> FusionPlan:
     """The fusions that `rewrite` makes."""
     settings = Settings(device, scope, forced_kind=forced_kind)
-    _, plan = compile_program(module, HloFrontEnd(set(PASSES) - {"fuse"}, opens_fusions=True), settings)
+    _, plan = compile_program(module, HloFrontEnd(PASSES, opens_fusions=True), settings)
     plan.module_name = module.name
     return plan
