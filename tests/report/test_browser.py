@@ -184,9 +184,9 @@ def test_the_filter(visit, block):
     wanted = {
         "ATTENTION ": ["attention"],
         "triton_layer_norm.1": ["layer-norm"],
-        "layer_norm_kernel": ["layer-norm"] * 2,
+        "layer_norm_kernel": ["layer-norm"],  # the two norms share a kernel, and so a row
         "nothing like it": [],
-        "resident 768": ["layer-norm"] * 2,
+        "resident 768": ["layer-norm"],
     }
     for words, patterns in wanted.items():
         page.fill("#filter", words)
